@@ -1,0 +1,1 @@
+"""Each operation as a plain reference, and fast back ends with its signature."""
