@@ -13,4 +13,9 @@ def load_scan(name: str, shape: ScanShape, device: torch.device) -> tuple[str, S
     """The back end that `name` stands for, and its function. One that cannot serve is an error, never a fallback."""
     if name in ("auto", "chunked"):
         return "chunked", chunked_scan
-    raise UserError(f"scan={name} is not a back end; choose auto or chunked")
+    if name == "mamba_ssm":
+        from pgolf.kernels.scan import upstream
+
+        upstream.check(shape, device)
+        return name, upstream.mamba_ssm_scan
+    raise UserError(f"scan={name} is not a back end; choose auto, chunked or mamba_ssm")
