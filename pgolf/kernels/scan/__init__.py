@@ -1,8 +1,10 @@
 """The Mamba-3 scan, and the choice of its back end."""
 
+import importlib.util
+
 import torch
 
-from pgolf.errors import UserError
+from pgolf.errors import UserError, require
 from pgolf.kernels.scan.interface import Scan, ScanShape, ScanState, ScanWeights
 from pgolf.kernels.scan.reference import chunked_scan
 
@@ -11,11 +13,33 @@ __all__ = ["Scan", "ScanShape", "ScanState", "ScanWeights", "load_scan"]
 
 def load_scan(name: str, shape: ScanShape, device: torch.device) -> tuple[str, Scan]:
     """The back end that `name` stands for, and its function. One that cannot serve is an error, never a fallback."""
-    if name in ("auto", "chunked"):
-        return "chunked", chunked_scan
+    if name == "auto":
+        name = "chunked" if _obstacle_to_triton(shape, device) else "triton"
+    if name == "chunked":
+        return name, chunked_scan
+    if name == "triton":
+        obstacle = _obstacle_to_triton(shape, device)
+        require(not obstacle, f"scan=triton needs {obstacle}; scan=chunked runs anywhere")
+        from pgolf.kernels.scan.fused.ops import triton_scan
+
+        return name, triton_scan
     if name == "mamba_ssm":
         from pgolf.kernels.scan import upstream
 
         upstream.check(shape, device)
         return name, upstream.mamba_ssm_scan
-    raise UserError(f"scan={name} is not a back end; choose auto, chunked or mamba_ssm")
+    raise UserError(f"scan={name} is not a back end; choose auto, triton, mamba_ssm or chunked")
+
+
+def _obstacle_to_triton(shape: ScanShape, device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return f"a CUDA device from NVIDIA, not this {device.type}"
+    if shape.head_size % 16:
+        return f"a head size that is a multiple of 16, not {shape.head_size}"
+    if not 16 <= shape.state_size <= 128 or shape.state_size % 2:
+        return f"an even state size from 16 to 128, not {shape.state_size}"
+    if not importlib.util.find_spec("triton"):
+        return "Triton (pip install triton)"
+    if torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0):
+        return "a GPU with bf16 tensor cores (Ampere or later)"
+    return None

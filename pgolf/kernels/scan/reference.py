@@ -37,13 +37,22 @@ def prepare(projected: Tensor, weights: ScanWeights, shape: ScanShape) -> ScanIn
     return ScanInputs(z, v, normalise(b, weights.b_norm), normalise(c, weights.c_norm), dt, log_decay, tau, omega)
 
 
+def rotate(grouped: Tensor, bias: Tensor, angle: Tensor) -> Tensor:
+    """From B or C (batch, time, G, S) to keys or queries (batch, time, H, S), by angles (batch, time, H, R)."""
+    heads = grouped.repeat_interleave(bias.shape[0] // grouped.shape[2], 2) + bias
+    turning, cos, sin = 2 * angle.shape[-1], angle.cos(), angle.sin()
+    a, b = heads[..., 0:turning:2], heads[..., 1:turning:2]
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
+    return torch.cat([turned, heads[..., turning:]], -1)
+
+
 def recurrent_scan(
     projected: Tensor, weights: ScanWeights, shape: ScanShape, state: ScanState | None = None
 ) -> tuple[Tensor, ScanState]:
     """One token at a time, as the paper writes it."""
     state = state or ScanState.zeros(shape, projected)
     x = prepare(projected.to(state.memory.dtype), weights, shape)
-    query, key, angle = _rotated(x, weights, shape, state.angle)
+    query, key, angle = _rotated(x, weights, state.angle)
     decay, share, dt = (s[..., None, None] for s in (x.log_decay.exp(), x.trapezoid.sigmoid(), x.dt))
     memory, previous = state.memory, _outer(state.value, state.key)
     reads = []
@@ -62,7 +71,7 @@ def chunked_scan(
     """Masked linear attention inside each chunk, and the recurrence from chunk to chunk."""
     state = state or ScanState.zeros(shape, projected)
     x = prepare(projected.to(state.memory.dtype), weights, shape)
-    query, key, angle = _rotated(x, weights, shape, state.angle)
+    query, key, angle = _rotated(x, weights, state.angle)
     length = projected.shape[1]
     size = min(shape.chunk_size, length)
 
@@ -94,18 +103,10 @@ def chunked_scan(
     return y.to(projected.dtype), ScanState(angle, memory, key[:, -1], x.value[:, -1])
 
 
-def _rotated(x: ScanInputs, weights: ScanWeights, shape: ScanShape, start: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _rotated(x: ScanInputs, weights: ScanWeights, start: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Queries and keys (batch, time, H, S), and the last angle."""
     angle = start[:, None] + (math.pi * x.frequency.tanh()[:, :, None] * x.dt[..., None]).cumsum(1)
-    cos, sin = angle.cos(), angle.sin()
-
-    def rotate(grouped: Tensor, bias: Tensor) -> Tensor:
-        heads = grouped.repeat_interleave(shape.heads // shape.groups, 2) + bias
-        a, b = heads[..., : 2 * shape.angles].unflatten(-1, (-1, 2)).unbind(-1)
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
-        return torch.cat([turned, heads[..., 2 * shape.angles :]], -1)
-
-    return rotate(x.c, weights.c_bias), rotate(x.b, weights.b_bias), angle[:, -1] % math.tau
+    return rotate(x.c, weights.c_bias, angle), rotate(x.b, weights.b_bias, angle), angle[:, -1] % math.tau
 
 
 def _gated(reads: Tensor, x: ScanInputs, weights: ScanWeights) -> Tensor:

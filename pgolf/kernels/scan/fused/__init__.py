@@ -1,0 +1,1 @@
+"""The `triton` back end: the whole scan in six kernels. docs/kernels.md tells how they fit together."""

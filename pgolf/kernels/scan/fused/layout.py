@@ -1,0 +1,82 @@
+"""How the kernels cut up a scan."""
+
+import functools
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from triton import next_power_of_2
+
+from pgolf.kernels.scan.interface import ScanShape
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Everything that a kernel knows at compile time. Batch and length are not part of it."""
+
+    heads: int
+    head_size: int
+    state_size: int
+    groups: int
+    angles: int
+
+    # Columns of the projection's output. z starts at 0.
+    v: int
+    b: int
+    c: int
+    delta: int
+    a: int
+    tau: int
+    omega: int
+    width: int
+
+    # Sides of tiles: powers of two.
+    chunk: int  # tokens
+    values: int  # channels of a head that one program takes; such a part of a head is a lane
+    keys: int  # the state size, padded
+    half: int  # keys are rotated half by half, so that a half that does not turn costs nothing
+    pairs: int  # the angles, padded to fill the halves that turn
+    run: int  # adjacent pairs of a thread in a stored tile: see fragments.py
+    group_tile: int  # the lanes of a group, padded
+    head_tile: int  # the heads, padded
+
+    parts: int  # lanes in a head
+    lanes: int
+    turning_halves: int
+    weights: int  # floats in a chunk's gradients of b_norm, c_norm, dt_bias, skip, and each lane's two biases
+    exact: bool  # float32 inputs: no approximate instructions, and three tf32 products for each one
+    warps: int  # of a program that walks a lane
+    pipelined: bool  # whether later chunks' tiles fit into shared memory
+
+
+@functools.cache
+def plan(shape: ScanShape, dtype: torch.dtype, shared_bytes: int) -> Layout:
+    """`shared_bytes` is the most shared memory that the device gives one program."""
+    exact = dtype == torch.float32
+    keys = next_power_of_2(shape.state_size)
+    side = 32 if exact else 64  # float32 tiles, each split in two for tf32, take four times the room
+    values = math.gcd(shape.head_size, side)
+    parts = shape.head_size // values
+    turning_halves = 1 if 4 * shape.angles <= keys else 2
+    lanes, head_tile = shape.heads * parts, next_power_of_2(shape.heads)
+    v, b, c, delta, a, tau, omega, width = accumulate(shape.sections)
+    return Layout(
+        *(shape.heads, shape.head_size, shape.state_size, shape.groups, shape.angles),
+        *(v, b, c, delta, a, tau, omega, width),
+        chunk=side,
+        values=values,
+        keys=keys,
+        half=keys // 2,
+        pairs=turning_halves * keys // 4,
+        run=min(keys // 16, 4),
+        group_tile=max(16, next_power_of_2(lanes // shape.groups)),
+        head_tile=head_tile,
+        parts=parts,
+        lanes=lanes,
+        turning_halves=turning_halves,
+        weights=2 * (keys + head_tile + lanes * keys),
+        exact=exact,
+        warps=4 if keys <= 64 else 8,
+        pipelined=not exact and keys <= 64 and shared_bytes >= 160 * 1024,
+    )
