@@ -10,6 +10,8 @@ from triton import next_power_of_2
 
 from pgolf.kernels.scan.interface import ScanShape
 
+A100, HOPPER = (8, 0), (9, 0)  # compute capabilities
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -47,15 +49,16 @@ class Layout:
     weights: int  # floats in a chunk's gradients of b_norm, c_norm, dt_bias, skip, and each lane's two biases
     exact: bool  # float32 inputs: no approximate instructions, and three tf32 products for each one
     warps: int  # of a program that walks a lane
-    pipelined: bool  # whether later chunks' tiles fit into shared memory
+    pipelined: bool  # whether tiles are fetched into shared memory ahead of their use
 
 
 @functools.cache
-def plan(shape: ScanShape, dtype: torch.dtype, shared_bytes: int) -> Layout:
-    """`shared_bytes` is the most shared memory that the device gives one program."""
+def plan(shape: ScanShape, dtype: torch.dtype, capability: tuple[int, int]) -> Layout:
     exact = dtype == torch.float32
     keys = next_power_of_2(shape.state_size)
-    side = 32 if exact else 64  # float32 tiles, each split in two for tf32, take four times the room
+    tuned = capability in (A100, HOPPER)  # other chips have less shared memory, or a pipeliner that rejects our loops
+    # Float32 tiles, each split in two for tf32, take four times the room.
+    side = 32 if exact or (keys > 64 and not tuned) else 64
     values = math.gcd(shape.head_size, side)
     parts = shape.head_size // values
     turning_halves = 1 if 4 * shape.angles <= keys else 2
@@ -78,5 +81,5 @@ def plan(shape: ScanShape, dtype: torch.dtype, shared_bytes: int) -> Layout:
         weights=2 * (keys + head_tile + lanes * keys),
         exact=exact,
         warps=4 if keys <= 64 else 8,
-        pipelined=not exact and keys <= 64 and shared_bytes >= 160 * 1024,
+        pipelined=not exact and keys <= 64 and tuned,
     )

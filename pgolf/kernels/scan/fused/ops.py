@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pgolf.errors import UserError
 from pgolf.kernels.scan.fused.chunks import scan_chunks, scan_chunks_backward
-from pgolf.kernels.scan.fused.layout import Layout, plan
+from pgolf.kernels.scan.fused.layout import HOPPER, Layout, plan
 from pgolf.kernels.scan.fused.rotary import accumulate_angles, rotate_backward
 from pgolf.kernels.scan.fused.step import scan_step
 from pgolf.kernels.scan.fused.tokens import DT, OWN, ROLES, prepare_tokens, prepare_tokens_backward
@@ -15,7 +15,6 @@ from pgolf.kernels.scan.interface import ScanShape, ScanState, ScanWeights
 from pgolf.kernels.scan.reference import prepare, rotate
 
 WEIGHTS = len(ScanWeights._fields)
-HOPPER_SHARED_BYTES = 227 * 1024
 
 
 def triton_scan(
@@ -53,11 +52,9 @@ class Saved(NamedTuple):
 
 
 def _layout(sizes: list[int], projected: Tensor) -> Layout:
-    shared_bytes = HOPPER_SHARED_BYTES  # off a GPU, the kernels are interpreted or only compiled
-    if projected.is_cuda:
-        properties: Any = torch.cuda.get_device_properties(projected.device)  # torch's stubs lack this field
-        shared_bytes = properties.shared_memory_per_block_optin
-    return plan(ScanShape(*sizes), projected.dtype, shared_bytes)
+    # Off a GPU, the kernels are interpreted, or only compiled.
+    capability = torch.cuda.get_device_capability(projected.device) if projected.is_cuda else HOPPER
+    return plan(ScanShape(*sizes), projected.dtype, capability)
 
 
 def _floats(like: Tensor, *size: int) -> Tensor:

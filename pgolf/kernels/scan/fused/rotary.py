@@ -111,7 +111,7 @@ def rotate_backward(
         c = load_channels(normed + (2 * block + 1) * area + offset, d.chunk, d.half, d)
         rate = tl.load(rates + ((batch * chunks + chunk) * d.pairs + pair[None, :]) * d.chunk + token[:, None])
         d_rate = zeros(d.chunk, d.half // 2)
-        for index in tl.range(group_lanes, num_stages=4):
+        for index in tl.range(group_lanes, num_stages=4 if d.pipelined else 1):
             lane = group * group_lanes + index
             head = lane // d.parts
             lane_block, head_block = lane * chunks + chunk, head * chunks + chunk
@@ -136,7 +136,7 @@ def rotate_backward(
             tl.store(d_dt_by_angles + (lane_block * d.turning_halves + half) * d.chunk + token, d_dt)
         tl.store(d_rates + (block * d.chunk + token[:, None]) * d.pairs + pair[None, :], d_rate)
     else:
-        for index in tl.range(group_lanes, num_stages=4):
+        for index in tl.range(group_lanes, num_stages=4 if d.pipelined else 1):
             lane_block = (group * group_lanes + index) * chunks + chunk
             d_key = load_channels(d_rotated + 2 * lane_block * area + offset, d.chunk, d.half, d)
             d_query = load_channels(d_rotated + (2 * lane_block + 1) * area + offset, d.chunk, d.half, d)
