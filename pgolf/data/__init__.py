@@ -1,0 +1,1 @@
+"""From text to tokens: documents, tokenizers, shards and batches."""

@@ -1,0 +1,114 @@
+"""The `data` components: where a run's tokenizer and tokens come from."""
+
+import json
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from pgolf import ranks
+from pgolf.data.documents import find_files, is_json_lines, read_documents
+from pgolf.data.python_docs import python_documents
+from pgolf.data.shards import TokenStream, write_shards
+from pgolf.data.tokenizer import Tokenizer
+from pgolf.errors import UserError, require
+from pgolf.files import cached_folder, fingerprint
+from pgolf.progress import log
+from pgolf.settings import Settings
+
+Split = Literal["train", "val"]
+
+_CACHE_LAYOUT = 1  # part of every key: raise it when the same files would give other tokens
+
+
+@dataclass(frozen=True)
+class Source(Settings, ABC):
+    component: ClassVar[str]
+
+    train: str | None
+    val: str | None
+    tokenizer: str | None
+
+    @abstractmethod
+    def shards(self, split: Split, tokenizer: Tokenizer, cache: Path) -> list[Path]: ...
+
+    def train_tokenizer(self, size: int, cache: Path) -> Path:
+        raise UserError(f"data={self.component} needs the tokenizer that made its tokens: data.tokenizer=FILE")
+
+    def files(self, split: Split, cache: Path) -> list[Path]:
+        return find_files(getattr(self, split), f"data.{split}")
+
+    def load_tokenizer(self, size: int, cache: Path) -> Tokenizer:
+        """The one that is named, or else one of `size` pieces, trained on the training documents."""
+        return Tokenizer.read(self.tokenizer or ranks.from_first(lambda: self.train_tokenizer(size, cache)))
+
+    def tokens(self, split: Split, tokenizer: Tokenizer, cache: Path) -> TokenStream:
+        stream = TokenStream(ranks.from_first(lambda: self.shards(split, tokenizer, cache)), tokenizer.size)
+        require(len(stream) > 1, f"data.{split}={getattr(self, split)} holds no text")
+        return stream
+
+    def check_splits(self, cache: Path) -> None:
+        train, val = ({file.resolve() for file in self.files(split, cache)} for split in ("train", "val"))
+        require(train.isdisjoint(val), f"data.train and data.val both match {min(train & val, default='')}")
+
+    def anchored(self) -> "Source":
+        """With absolute paths, to be found again from any working directory."""
+        paths = {key: getattr(self, key) for key in ("train", "val", "tokenizer")}
+        return replace(self, **{key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path})
+
+
+@dataclass(frozen=True)
+class Shards(Source):
+    component = "shards"
+
+    def shards(self, split: Split, tokenizer: Tokenizer, cache: Path) -> list[Path]:
+        return self.files(split, cache)
+
+
+@dataclass(frozen=True)
+class Text(Source):
+    component = "text"
+
+    field: str
+
+    def shards(self, split: Split, tokenizer: Tokenizer, cache: Path) -> list[Path]:
+        files = self.files(split, cache)
+
+        def tokenize(folder: Path) -> None:
+            log.info(f"Tokenizing data.{split}")
+            write_shards(tokenizer.encode(read_documents(files, self.field)), folder)
+
+        return sorted(cached_folder(cache / "tokens" / self._key(files, tokenizer.sha256), tokenize).glob("*.bin"))
+
+    def train_tokenizer(self, size: int, cache: Path) -> Path:
+        files = self.files("train", cache)
+
+        def train(folder: Path) -> None:
+            log.info(f"Training a tokenizer of {size:,} pieces")
+            (folder / "tokenizer.model").write_bytes(Tokenizer.train(read_documents(files, self.field), size).model)
+
+        return cached_folder(cache / "tokenizers" / self._key(files, size), train) / "tokenizer.model"
+
+    def _key(self, files: list[Path], tokenizer: object) -> str:
+        return fingerprint(_CACHE_LAYOUT, self.field, tokenizer, *map(is_json_lines, files), *files)
+
+
+@dataclass(frozen=True)
+class PythonDocs(Text):
+    """Python's own documentation stands in for whichever split is not named."""
+
+    component = "demo"
+
+    def files(self, split: Split, cache: Path) -> list[Path]:
+        if getattr(self, split):
+            return super().files(split, cache)
+        key = fingerprint(_CACHE_LAYOUT, sys.version, sys.base_prefix, self.field)
+        return [cached_folder(cache / "demo" / key, self._write) / f"{split}.jsonl"]
+
+    def _write(self, folder: Path) -> None:
+        lines = [json.dumps({self.field: text}) + "\n" for text in python_documents()]
+        lines.sort(key=fingerprint)  # shuffled, the same way every time
+        held_out = len(lines) // 20
+        (folder / "val.jsonl").write_text("".join(lines[:held_out]))
+        (folder / "train.jsonl").write_text("".join(lines[held_out:]))

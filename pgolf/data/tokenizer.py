@@ -1,0 +1,111 @@
+"""SentencePiece as the challenge uses it, and the challenge's rule for the bytes of a token."""
+
+import hashlib
+import io
+import os
+import random
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import sentencepiece as spm
+
+from pgolf.errors import UserError, require
+
+_WORD_START = "▁"
+_CASE_MARKERS = "\ue001\ue002\ue003\ue004"
+_SENTENCE_CHARACTERS = 1000  # the trainer skips what is longer than 4,192 bytes
+_TRAINING_SENTENCES = 2_000_000
+
+
+class Tokenizer:
+    def __init__(self, model: bytes, name: str = "the tokenizer") -> None:
+        require(model, f"{name} is empty")
+        try:
+            self._pieces = spm.SentencePieceProcessor(model_proto=model)
+        except RuntimeError:
+            raise UserError(f"{name} is not a SentencePiece model") from None
+        self.model = model
+        self.sha256 = hashlib.sha256(model).hexdigest()
+        self.size: int = self._pieces.vocab_size()
+        self.bos: int = self._pieces.bos_id()
+        require(self.bos >= 0, f"{name} has no BOS token, which must start every document")
+        require(self.size <= 1 << 16, f"{name} has {self.size:,} pieces; shards hold at most 65,536")
+        require(
+            any(self._pieces.is_unknown(self._pieces.piece_to_id(marker)) for marker in _CASE_MARKERS),
+            f"{name} is a CaseOps tokenizer: its markers would be counted as text without a byte sidecar, "
+            "which pgolf does not read",
+        )
+
+    @classmethod
+    def read(cls, path: str | Path) -> "Tokenizer":
+        path = Path(path).expanduser()
+        require(path.is_file(), f"the tokenizer {path} does not exist")
+        return cls(path.read_bytes(), str(path))
+
+    @classmethod
+    def train(cls, documents: Iterable[str], size: int) -> "Tokenizer":
+        sentences = _sample(_sentences(documents), _TRAINING_SENTENCES)
+        require(sentences, "the training files hold no text")
+        model = io.BytesIO()
+        try:
+            spm.SentencePieceTrainer.train(
+                sentence_iterator=iter(sentences),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=size,
+                hard_vocab_limit=False,
+                character_coverage=0.999,
+                byte_fallback=True,
+                split_digits=True,
+                normalization_rule_name="nmt_nfkc",
+                add_dummy_prefix=False,
+                pad_id=0,
+                bos_id=1,
+                eos_id=2,
+                unk_id=3,
+                minloglevel=2,
+            )
+        except RuntimeError as error:
+            raise UserError(f"no tokenizer of model.vocab_size={size} pieces can be trained: {error}") from None
+        return cls(model.getvalue())
+
+    def encode(self, documents: Iterable[str], threads: int | None = None) -> Iterator[np.ndarray]:
+        """Each document's tokens, led by BOS."""
+        documents = iter(documents)
+        while batch := list(islice(documents, 1024)):
+            for tokens in self._pieces.encode(batch, add_bos=True, num_threads=threads or os.cpu_count()):
+                yield np.array(tokens, np.uint16)
+
+    def target_bytes(self, tokens: np.ndarray) -> np.ndarray:
+        """The bytes of text that each of tokens[1:] stands for."""
+        pieces = self._pieces
+        length = np.zeros(self.size, np.int16)
+        is_text, starts_word = np.zeros((2, self.size), bool)
+        for token in range(self.size):
+            if not (pieces.is_control(token) or pieces.is_unknown(token) or pieces.is_unused(token)):
+                piece = pieces.id_to_piece(token)
+                is_text[token], starts_word[token] = True, piece.startswith(_WORD_START)
+                # Any further marks are spaces too, of one byte each and not the mark's three.
+                text = piece.removeprefix(_WORD_START).replace(_WORD_START, " ")
+                length[token] = 1 if pieces.is_byte(token) else len(text.encode())
+        return length[tokens[1:]] + (starts_word[tokens[1:]] & is_text[tokens[:-1]])
+
+
+def _sentences(documents: Iterable[str]) -> Iterator[str]:
+    for document in documents:
+        for line in filter(str.strip, document.splitlines()):
+            for start in range(0, len(line), _SENTENCE_CHARACTERS):
+                yield line[start : start + _SENTENCE_CHARACTERS]
+
+
+def _sample(sentences: Iterable[str], size: int) -> list[str]:
+    """A seeded reservoir. SentencePiece's own is not used: it turns a reader's error into one of its own."""
+    draw, kept = random.Random(0), []
+    for seen, sentence in enumerate(sentences):
+        if seen < size:
+            kept.append(sentence)
+        elif (slot := draw.randrange(seen + 1)) < size:
+            kept[slot] = sentence
+    return kept

@@ -1,0 +1,59 @@
+"""Writing that is all or nothing, and naming by content."""
+
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with _draft_of(path) as draft:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def cached_folder(path: Path, fill: Callable[[Path], object]) -> Path:
+    """`path`, filled first if it is not there. It is never seen half full, even when several runs race to fill it."""
+    if not path.is_dir():
+        with _draft_of(path) as draft:
+            draft.mkdir()
+            fill(draft)
+            try:
+                draft.rename(path)
+            except OSError:
+                if not path.is_dir():
+                    raise
+    return path
+
+
+def fingerprint(*parts: object) -> str:
+    """A digest of files' contents, of bytes, and of the repr of anything else."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Path):
+            inner = hashlib.sha256()
+            with part.open("rb") as file:
+                while block := file.read(1 << 20):
+                    inner.update(block)
+        else:
+            inner = hashlib.sha256(part if isinstance(part, bytes) else repr(part).encode())
+        digest.update(inner.digest())
+    return digest.hexdigest()[:32]
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        yield draft
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
