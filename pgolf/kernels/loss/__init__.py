@@ -1,0 +1,26 @@
+"""The head's product, the soft cap and the cross-entropy as one operation."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def cap(logits: Tensor, softcap: float) -> Tensor:
+    return softcap * torch.tanh(logits / softcap)
+
+
+def plain_loss(hidden: Tensor, head: Tensor, targets: Tensor, softcap: float, temperature: float) -> Tensor:
+    """Nats for each of `targets` (tokens,), from `hidden` (tokens, width) and `head` (vocabulary, width)."""
+    logits = (hidden @ head.T).to(torch.promote_types(hidden.dtype, torch.float32))
+    return F.cross_entropy(cap(logits, softcap) / temperature, targets, reduction="none")
+
+
+def load_loss(device: torch.device) -> tuple[str, Callable[..., Tensor]]:
+    if device.type == "cuda" and find_spec("triton"):
+        from pgolf.kernels.loss.fused import fused_loss
+
+        return "triton", fused_loss
+    return "plain", plain_loss

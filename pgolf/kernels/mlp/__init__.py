@@ -1,0 +1,28 @@
+"""The MLP: a product, a squared leaky ReLU, and a product."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+FusedMLP = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+
+
+def squared_leaky_relu(x: Tensor, slope: float) -> Tensor:
+    return F.leaky_relu(x, slope).square()
+
+
+def plain_mlp(x: Tensor, up: Tensor, down: Tensor, slope: float) -> Tensor:
+    return squared_leaky_relu(x @ up.T, slope) @ down.T
+
+
+def load_mlp(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> FusedMLP | None:
+    """The fused MLP where it can serve weights of this shape: bfloat16 in rows of whole 16 bytes, on a Hopper GPU."""
+    suits = device.type == "cuda" and dtype == torch.bfloat16 and all(size % 8 == 0 for size in shape)
+    if suits and torch.cuda.get_device_capability(device)[0] == 9 and find_spec("triton"):
+        from pgolf.kernels.mlp.fused import fused_mlp
+
+        return fused_mlp
+    return None

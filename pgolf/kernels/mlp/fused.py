@@ -1,0 +1,113 @@
+"""The MLP with its activation inside its products, and one hidden tensor in memory instead of two.
+
+The backward pass needs the pre-activation a. The activation h gives it back but for its sign, since |φ'(a)| is 2√h
+times the slope, and the sign rides in the last bit of h. That bit costs less accuracy than rounding a before squaring
+it, as the plain MLP does.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    programs_per_core: int = 1
+
+
+FORWARD = Tiling(128, 128, 32, 4, 4, 2)
+BACKWARD = Tiling(128, 128, 64, 8, 5)
+
+
+@triton.jit
+def _activate(a, slope, DTYPE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """φ(a), as the nearest 16-bit float whose last bit says whether a is negative."""
+    leaky = tl.where(a < 0, a * slope, a)
+    last: tl.constexpr = 1 << (23 - DTYPE.fp_mantissa_width)  # that bit's place in a float32
+    bits = (leaky * leaky).to(tl.int32, bitcast=True)
+    bits = tl.where(a < 0, bits & -2 * last | last, bits + last & -2 * last)
+    return bits.to(tl.float32, bitcast=True).to(DTYPE)
+
+
+@triton.jit
+def _derivative(hidden, slope):  # type: ignore[no-untyped-def]
+    negative = (hidden.to(tl.int16, bitcast=True) & 1) == 1
+    return tl.sqrt(hidden.to(tl.float32)) * tl.where(negative, -2.0 * slope, 2.0)
+
+
+@triton.jit
+def product_kernel(  # type: ignore[no-untyped-def]
+    left, right, hidden, out, rows, slope,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BACKWARD: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, TILE_DEPTH: tl.constexpr,
+):  # fmt: skip
+    """out = φ(left rightᵀ), or backward, out = (left rightᵀ) ⊙ φ'. Each program stays and takes tile after tile."""
+    across: tl.constexpr = (COLUMNS + TILE_COLUMNS - 1) // TILE_COLUMNS
+    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, TILE_ROWS) * across, tl.num_programs(0), flatten=True):
+        row, column = tile // across * TILE_ROWS, tile % across * TILE_COLUMNS
+        total = tl.zeros([TILE_ROWS, TILE_COLUMNS], tl.float32)
+        for depth in range(0, DEPTH, TILE_DEPTH):
+            total = tl.dot(left.load([row, depth]), right.load([column, depth]).T, total)
+        if BACKWARD:
+            out.store([row, column], (total * _derivative(hidden.load([row, column]), slope)).to(out.dtype))
+        else:
+            out.store([row, column], _activate(total, slope, out.dtype))
+
+
+def _product(left: Tensor, right: Tensor, hidden: Tensor | None, slope: float) -> Tensor:
+    tiling = FORWARD if hidden is None else BACKWARD
+    out = left.new_empty(len(left), len(right))
+    tile = [tiling.rows, tiling.columns]
+    tiles = triton.cdiv(len(left), tiling.rows) * triton.cdiv(len(right), tiling.columns)
+    cores = torch.cuda.get_device_properties(left.device).multi_processor_count if left.is_cuda else 2
+    product_kernel[(min(tiles, cores * tiling.programs_per_core),)](
+        TensorDescriptor.from_tensor(left.contiguous(), [tiling.rows, tiling.depth]),
+        TensorDescriptor.from_tensor(right.contiguous(), [tiling.columns, tiling.depth]),
+        None if hidden is None else TensorDescriptor.from_tensor(hidden, tile),
+        TensorDescriptor.from_tensor(out, tile),
+        len(left), slope, *right.shape, hidden is not None, *tile, tiling.depth,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    return out
+
+
+@torch.library.custom_op("pgolf::mlp_hidden", mutates_args=())
+def _hidden(x: Tensor, up: Tensor, slope: float) -> Tensor:
+    return _product(x, up, None, slope)
+
+
+@torch.library.custom_op("pgolf::mlp_hidden_backward", mutates_args=())
+def _hidden_backward(d_y: Tensor, down_transposed: Tensor, hidden: Tensor, slope: float) -> Tensor:
+    """The gradient at the pre-activation."""
+    return _product(d_y, down_transposed, hidden, slope)
+
+
+_hidden.register_fake(lambda x, up, slope: x.new_empty(len(x), len(up)))
+_hidden_backward.register_fake(lambda d_y, down_transposed, hidden, slope: torch.empty_like(hidden))
+
+
+class _FusedMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, slope: float) -> Tensor:
+        hidden = _hidden(x, up, slope)
+        ctx.save_for_backward(x, up, down, hidden)
+        ctx.slope = slope
+        return hidden @ down.T
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        x, up, down, hidden = ctx.saved_tensors
+        d_a = _hidden_backward(d_y, down.T.contiguous(), hidden, ctx.slope)
+        return d_a @ up, d_a.T @ x, d_y.T @ hidden, None
+
+
+def fused_mlp(x: Tensor, up: Tensor, down: Tensor, slope: float) -> Tensor:
+    return _FusedMLP.apply(x.flatten(0, -2), up, down, float(slope)).view(*x.shape[:-1], len(down))

@@ -1,0 +1,1 @@
+"""One language model, put together from mixers and an MLP."""

@@ -1,0 +1,50 @@
+"""Text from the model, a token at a time, on its cached state."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pgolf.model.language_model import LanguageModel
+from pgolf.model.parts import map_state
+from pgolf.progress import progress
+
+
+@torch.no_grad()
+def sample(model: LanguageModel, first: Tensor, chances: Tensor, temperature: float) -> Tensor:
+    """Continue the tokens `first` (batch,) by one token for each column of `chances`, which are uniform in [0, 1).
+
+    A row's text depends on its own chances alone, so rows can be divided among ranks in any way.
+    """
+    batch, length = chances.shape
+    tokens = torch.cat([first[:, None], first.new_zeros(batch, length)], 1)
+    position = first.new_zeros(1)
+    state = tuple(mixer.sampling_state(batch, length) for mixer in model.mixers)
+
+    def step() -> None:
+        hidden, after = model(tokens.index_select(1, position), state)
+        map_state(Tensor.copy_, state, after)
+        drawn = draw(model.logits(hidden[:, 0]) / temperature, chances.index_select(1, position)[:, 0])
+        tokens.index_copy_(1, position.add_(1), drawn[:, None])
+
+    step()  # compiles and loads every kernel, which a graph cannot do
+    repeat = _as_graph(step) if first.is_cuda else step
+    with progress("Sampling") as advance:
+        for done in range(1, length):
+            repeat()
+            advance(done / length)
+    return tokens
+
+
+def draw(logits: Tensor, chance: Tensor) -> Tensor:
+    """The token at quantile `chance` of each distribution."""
+    cumulative = logits.softmax(-1).cumsum(-1)
+    return torch.searchsorted(cumulative, chance[..., None] * cumulative[..., -1:])[..., 0]
+
+
+def _as_graph(step: Callable[[], None]) -> Callable[[], None]:
+    """A step is some 200 tiny kernels, which take longer to launch than to run."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        step()
+    return graph.replay
