@@ -1,0 +1,103 @@
+"""A whole training step on one GPU: its time, its memory, and where the time goes.
+
+    python benchmarks/step.py [--windows 1024 4096 16384] [--kernels 40] [scan=mamba_ssm ...]
+
+The overrides apply on top of experiment=hybrid7_minute. Tokens are random.
+"""
+
+import argparse
+import statistics
+import time
+from collections import Counter
+from dataclasses import replace
+
+import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from pgolf.config import Job
+from pgolf.model.language_model import LanguageModel
+from pgolf.registry import ROOT
+from pgolf.training.loop import Stepper
+
+# The first kind with a word in a kernel's name takes it.
+KINDS = {
+    "compiled elementwise": ("triton_poi", "triton_red", "triton_per"),
+    "attention": ("sdpa", "flash", "fmha", "cudnn"),
+    "MLP products with activation": ("product_kernel",),
+    "other products": ("nvjet", "gemm", "cutlass", "splitK"),
+    "loss": ("loss_kernel",),
+    "eager elementwise and copies": ("at::", "Memcpy", "Memset"),
+    "scan": ("",),
+}
+
+
+def milliseconds(work, repeats=20):
+    """The median, with the GPU kept busy from one repeat to the next."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for _ in range(3):
+        work()
+    for mark in marks:
+        mark.record()
+        work()
+    torch.cuda.synchronize()
+    return statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(repeats))
+
+
+def kernel_times(work, repeats=3):
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        for _ in range(repeats):
+            work()
+        torch.cuda.synchronize()
+    times, calls = Counter(), Counter()
+    for event in trace.events():
+        if event.device_type == DeviceType.CUDA:
+            times[event.name] += event.device_time / 1000 / repeats
+            calls[event.name] += 1 / repeats
+    return times, calls
+
+
+def prepare(overrides, window):
+    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        settings = OmegaConf.to_container(compose("train", ["experiment=hybrid7_minute", "out=.", *overrides]))
+    config = Job("train", settings, [], None, []).build()
+    schedule = replace(config.train, window=window)
+    torch.manual_seed(0)
+    model = LanguageModel(config.model)
+    for matrix in model.matrices().values():
+        torch.nn.init.normal_(matrix.weight, std=0.03)  # products with zeros run faster than real ones
+    began = time.perf_counter()
+    stepper = Stepper(model, schedule, config.optim, config.runtime)
+    stepper.warm_up()
+    print(f"\nwindow {window}, {model.kernel_names(config.runtime)}: warm-up {time.perf_counter() - began:.0f} s")
+    return stepper, torch.randint(config.model.vocab_size, (schedule.rows(1), window + 1), device="cuda")
+
+
+def report(stepper, batch, kernels):
+    def step():
+        stepper(0, 0.2, batch)
+
+    torch.cuda.reset_peak_memory_stats()
+    whole, passes = milliseconds(step), milliseconds(lambda: stepper.accumulate(batch))
+    rate, memory = batch[:, 1:].numel() / whole / 1000, torch.cuda.max_memory_allocated() / 2**30
+    print(f"step {whole:.1f} ms ({rate:.2f} M tokens/s), forward and backward {passes:.1f} ms, peak {memory:.1f} GiB")
+    times, calls = kernel_times(step)
+    kinds = Counter()
+    for name, spent in times.items():
+        kinds[next(kind for kind, words in KINDS.items() if any(word in name for word in words))] += spent
+    for kind, spent in kinds.most_common():
+        print(f"{spent:7.2f} ms  {kind}")
+    for name, spent in times.most_common(kernels):
+        print(f"    {spent:7.2f} ms  {calls[name]:4.0f} ×  {name[:110]}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--windows", type=int, nargs="+", default=[4096])
+    parser.add_argument("--kernels", type=int, default=0, help="list this many of the slowest kernels")
+    arguments, overrides = parser.parse_known_args()
+    print(torch.cuda.get_device_name(), "torch", torch.__version__)
+    for window in arguments.windows:
+        report(*prepare(overrides, window), arguments.kernels)

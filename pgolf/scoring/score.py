@@ -1,0 +1,72 @@
+"""The text that is scored, and what its score holds."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgolf.data.shards import TokenStream
+from pgolf.data.tokenizer import Tokenizer
+from pgolf.errors import require
+from pgolf.files import fingerprint
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Every token but the first is a target. A BOS counts towards the document that it closes."""
+
+    tokens: np.ndarray
+    target_bytes: np.ndarray
+    document_starts: np.ndarray  # the position of each document's first target
+    all_documents: int  # more than are here, if this is only a part
+
+    @classmethod
+    def read(cls, stream: TokenStream, tokenizer: Tokenizer, max_docs: int | None) -> "Validation":
+        tokens = stream.read(0, len(stream))
+        starts = np.union1d([0], np.flatnonzero(tokens[:-1] == tokenizer.bos))
+        if max_docs is not None and max_docs < len(starts):
+            tokens = tokens[: starts[max_docs]]
+        target_bytes = tokenizer.target_bytes(tokens)
+        require(target_bytes.any(), "the validation text has no bytes to score")
+        return cls(tokens, target_bytes, starts[starts < len(tokens) - 1], len(starts))
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.tokens.tobytes(), self.target_bytes.tobytes())
+
+    def score(self, nats: np.ndarray) -> "Score":
+        """From the loss of every target."""
+        starts = self.document_starts
+        document_nats = np.add.reduceat(nats, starts, dtype=np.float64)
+        document_bytes = np.add.reduceat(self.target_bytes, starts, dtype=np.int64)
+        return Score(document_nats, document_bytes, len(nats), self.all_documents)
+
+
+@dataclass(frozen=True)
+class Score:
+    document_nats: np.ndarray
+    document_bytes: np.ndarray
+    targets: int
+    all_documents: int
+
+    @property
+    def bytes(self) -> int:
+        return int(self.document_bytes.sum())
+
+    @property
+    def loss(self) -> float:
+        """Nats per target."""
+        return float(self.document_nats.sum()) / self.targets
+
+    @property
+    def bpb(self) -> float:
+        return float(self.document_nats.sum()) / (math.log(2) * self.bytes)
+
+    @property
+    def partial(self) -> str | None:
+        """The label that must go wherever a score of part of the text is shown."""
+        scored = len(self.document_nats)
+        return f"first {scored:,} of {self.all_documents:,} documents" if scored < self.all_documents else None
+
+    def __repr__(self) -> str:
+        return f"{self.bpb:.5f} bpb" + (f" (partial: {self.partial})" if self.partial else "")
