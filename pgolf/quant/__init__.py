@@ -1,0 +1,1 @@
+"""From a float model to a packed artifact: calibration, rounding, coding."""

@@ -1,0 +1,77 @@
+"""Calibration text, and the second moments of what each matrix reads in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgolf import ranks
+from pgolf.data.shards import TokenStream
+from pgolf.errors import require
+from pgolf.model.language_model import EMBEDDING, LanguageModel
+from pgolf.model.sampling import sample
+from pgolf.progress import progress
+from pgolf.runtime import Runtime
+from pgolf.settings import Count, Positive, Settings
+
+Statistics = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Calibration(Settings):
+    source: Literal["train", "self"]
+    sequences: Count
+    window: Count
+    temperature: Positive  # of self-generated text
+
+    def text(self, model: LanguageModel, training: TokenStream | None, runtime: Runtime, seed: int) -> Tensor:
+        """This rank's share of the sequences, (share, window). The whole does not depend on the number of ranks."""
+        random, mine, device = np.random.default_rng(seed), ranks.share(self.sequences), runtime.torch_device
+        if self.source == "train":
+            assert training is not None
+            starts = random.permutation(max(1, len(training) // self.window))[: self.sequences] * self.window
+            rows = [training.read(start, self.window) for start in starts[ranks.share(len(starts))]]
+            return torch.from_numpy(np.array(rows, np.int64).reshape(-1, self.window)).to(device)
+        chances = torch.from_numpy(random.random((self.sequences, self.window), np.float32)[mine]).to(device)
+        first = (chances[:, 0] * model.embed.num_embeddings).long()
+        if not mine or self.window == 1:
+            return first[:, None].expand(-1, self.window)
+        return sample(model.for_runtime(runtime), first, chances[:, 1:], self.temperature)
+
+
+@torch.no_grad()
+def input_hessians(model: LanguageModel, text: Tensor, runtime: Runtime) -> Statistics:
+    """Σ xxᵀ over each matrix's inputs x, on all ranks and in all visits. The embedding's inputs are the head's."""
+    model = model.for_runtime(runtime, observable=True)
+    sums: Statistics = {}
+
+    def add(name: str, x: Tensor) -> None:
+        x = x.flatten(0, -2).float()  # in bfloat16 the sum is not positive definite, even when damped
+        sums[name].addmm_(x.T, x)
+
+    for name, matrix in model.matrices().items():
+        sums[name] = torch.zeros(matrix.weight.shape[1], matrix.weight.shape[1], device=text.device)
+        if name != EMBEDDING:
+            matrix.register_forward_pre_hook(partial(lambda name, _, inputs: add(name, inputs[0]), name))
+    in_batches(text, runtime, lambda rows: add(EMBEDDING, model(text[rows])[0]))
+    return pooled(sums)
+
+
+def in_batches(text: Tensor, runtime: Runtime, observe: Callable[[slice], object]) -> None:
+    size = runtime.rows(text.shape[1])
+    with progress("Calibrating") as advance, torch.autocast(text.device.type, enabled=False):
+        for start in range(0, len(text), size):
+            observe(slice(start, start + size))
+            advance(min(1, (start + size) / len(text)))
+
+
+def pooled(sums: Statistics) -> Statistics:
+    for total in sums.values():
+        ranks.add_up(total)
+    for name in sorted(sums, key=lambda name: name.startswith(EMBEDDING)):  # the head comes last, after any cause
+        require(sums[name].isfinite().all(), f"calibration met NaN or infinity at {name}")
+    return sums

@@ -1,0 +1,71 @@
+"""Changes to matrices that are already on their grids: a low-rank correction, and pruning."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pgolf.quant.encodings import LQER_GROUP, Encoded
+from pgolf.settings import Count, Settings
+
+
+@dataclass(frozen=True)
+class Lqer(Settings):
+    """Store a coarse low-rank approximation of the largest errors: 2 bits on the left, 4 on the right."""
+
+    rank: Count
+    matrices: Count
+
+    def correct(self, weights: dict[str, Tensor], encoded: dict[str, Encoded]) -> dict[str, Encoded]:
+        errors = {name: weights[name].cpu() - torch.from_numpy(matrix.decode()) for name, matrix in encoded.items()}
+        worst = sorted(errors, key=lambda name: -errors[name].norm().item())[: self.matrices]
+        return encoded | {
+            name: replace(encoded[name], side=encoded[name].side | self._factors(errors[name])) for name in worst
+        }
+
+    def _factors(self, error: Tensor) -> dict[str, np.ndarray]:
+        u, singular, v = torch.linalg.svd(error, full_matrices=False)
+        left, right = (u * singular)[:, : self.rank], v[: self.rank]
+        left_codes, left_scale = _round(left.reshape(1, -1), 2)
+        right_codes, right_scale = _round(
+            F.pad(right.flatten(), (0, -right.numel() % LQER_GROUP)).view(-1, LQER_GROUP), 4
+        )
+        return {
+            "left": left_codes.reshape(left.shape),
+            "left_scale": left_scale,
+            "right": right_codes[: right.numel()].reshape(right.shape),
+            "right_scale": right_scale,
+        }
+
+
+def _round(groups: Tensor, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    half = 2 ** (bits - 1)
+    scales = (groups.abs().amax(1) / (half - 0.5)).clamp(min=2.0**-24).half()
+    return (groups / scales[:, None]).round().clamp(-half, half - 1).to(torch.int8).flatten().numpy(), scales.numpy()
+
+
+class Pruning:
+    """Turns codes of ±1 into 0, those in the rows of smallest scale first."""
+
+    def __init__(self, encoded: dict[str, Encoded]) -> None:
+        self.encoded = encoded
+        self.ones = {name: np.flatnonzero(np.abs(matrix.codes) == 1) for name, matrix in encoded.items()}
+        scales = [encoded[name].side["scale"][ones // encoded[name].codes.shape[1]] for name, ones in self.ones.items()]
+        self.order = np.argsort(np.concatenate(scales).view(np.uint16), kind="stable")  # positive floats sort as bits
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def first(self, count: int) -> dict[str, Encoded]:
+        chosen = np.zeros(len(self), bool)
+        chosen[self.order[:count]] = True
+        pruned = {}
+        for name, ones in self.ones.items():
+            mine, chosen = np.split(chosen, [len(ones)])
+            matrix, codes = self.encoded[name], self.encoded[name].codes.copy()
+            codes.flat[ones[mine]] = 0
+            notes = [matrix.fallback, f"pruned {mine.mean():.1%} of the ±1 codes" if mine.any() else None]
+            pruned[name] = replace(matrix, codes=codes, fallback="; ".join(filter(None, notes)) or None)
+        return pruned

@@ -1,0 +1,47 @@
+"""What a stored matrix is, and how it becomes weights again. This is part of the artifact's format.
+
+Decoding uses only integers and single float32 products and sums, in a fixed order, so that every machine agrees.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from pgolf.kernels.trellis import points_along_diagonals
+
+LQER_GROUP = 64
+STEPS_PER_OCTAVE = 8
+_MANTISSAS = np.array([256, 279, 304, 332, 362, 395, 431, 470], np.float32) / 256  # 2^(k/8)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    encoding: Literal["grid", "trellis"]
+    codes: np.ndarray  # int16, in the matrix's shape: the bulk, which goes through the coder
+    side: dict[str, np.ndarray]  # scales and the like
+    fallback: str | None = None  # reported, not stored
+
+    def decode(self) -> np.ndarray:
+        if self.encoding == "trellis":
+            return points_along_diagonals(self.codes) * trellis_steps(**self.side)
+        return _decode_grid(self.codes, **self.side)
+
+
+def _decode_grid(codes: np.ndarray, scale: np.ndarray, **extra: np.ndarray) -> np.ndarray:
+    weight = codes * scale.astype(np.float32)[:, None]
+    if "left" in extra:
+        left = extra["left"] * extra["left_scale"].astype(np.float32)
+        scales = np.repeat(extra["right_scale"].astype(np.float32), LQER_GROUP)[: extra["right"].size]
+        for column, row in zip(left.T, extra["right"] * scales.reshape(extra["right"].shape), strict=True):
+            weight += column[:, None] * row
+    if "float_rows" in extra:
+        weight[extra["float_rows"]] = extra["float_values"]
+    return weight
+
+
+def trellis_steps(unit: np.ndarray, row_steps: np.ndarray, column_steps: np.ndarray) -> np.ndarray:
+    """Each weight's step: `unit` times 2^((row's + column's) / 8)."""
+    exponent = np.arange(512)
+    table = np.ldexp(_MANTISSAS[exponent % STEPS_PER_OCTAVE], exponent // STEPS_PER_OCTAVE) * unit
+    return table[row_steps.astype(np.int16)[:, None] + column_steps]

@@ -1,0 +1,53 @@
+"""Rounding that passes each error on to the weights not yet rounded, so that they can make up for it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_BLOCK = 128
+
+
+class Factor(NamedTuple):
+    """A damped Hessian as U diag(costs) Uᵀ, with U unit upper triangular.
+
+    An error e, rounded in order, costs Σ costs ⊙ (eU)²: U says how much of each error later weights should take up.
+    """
+
+    feedback: Tensor  # U
+    costs: Tensor
+    fallback: str | None
+
+
+def factorise(hessian: Tensor, damping: float) -> Factor:
+    """Add `damping` times the mean diagonal to the diagonal, or as much more as it takes, and say so."""
+    hessian = hessian.double().flip(0, 1)  # reversed, the lower Cholesky factor is the upper one that we want
+    identity = torch.eye(len(hessian), dtype=hessian.dtype, device=hessian.device)
+    mean, added, fallback = hessian.diagonal().mean().clamp(min=1e-30), damping, None
+    while True:
+        lower, failed = torch.linalg.cholesky_ex(hessian + added * mean * identity)
+        if not failed:
+            upper = lower.flip(0, 1)
+            return Factor((upper / upper.diagonal()).float(), upper.diagonal().square(), fallback)
+        added = max(10 * added, 1e-6)
+        fallback = f"damping raised from {damping:g} to {added:g}"
+
+
+def gptq(
+    weight: Tensor, hessian: Tensor, nearest: Callable[[Tensor], Tensor], damping: float
+) -> tuple[Tensor, str | None]:
+    """`weight` on the grid that `nearest` rounds a column to, and any fallback. Busy inputs are rounded first."""
+    dead = hessian.diagonal() == 0
+    hessian = hessian + torch.diag(dead.to(hessian.dtype))
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    feedback, _, fallback = factorise(hessian[order][:, order], damping)
+    columns = weight.masked_fill(dead, 0).T[order]
+    targets, rounded = columns.clone(), torch.empty_like(columns)
+    for start in range(0, len(columns), _BLOCK):
+        end = min(start + _BLOCK, len(columns))
+        targets[start:end].addmm_(feedback[:start, start:end].T, columns[:start] - rounded[:start])
+        for i in range(start, end):
+            rounded[i] = nearest(targets[i])
+            targets[i + 1 : end].addr_(feedback[i, i + 1 : end], columns[i] - rounded[i])
+    return rounded[order.argsort()].T, fallback

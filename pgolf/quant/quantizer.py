@@ -1,0 +1,60 @@
+"""What the pipeline asks of a `quant` component."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from pgolf.checkpoint import Checkpoint
+from pgolf.errors import require
+from pgolf.model.language_model import LanguageModel
+from pgolf.quant.artifact import Artifact
+from pgolf.quant.calibration import Calibration, Statistics
+from pgolf.runtime import Runtime
+from pgolf.settings import Count, Settings
+
+
+@dataclass(frozen=True)
+class Quantizer(Settings, ABC):
+    max_bytes: Count | None
+    calibration: Calibration | None
+
+    @property
+    def reads_training_text(self) -> bool:
+        return self.calibration is not None and self.calibration.source == "train"
+
+    def check_model(self, model: LanguageModel) -> None:
+        """Refuse, before any training, a model that this cannot pack. `model` may be an outline."""
+        if self.max_bytes:
+            # No trained model packs into less than this. What it really needs is known only from its weights.
+            least = sum(parameter.numel() for parameter in model.parameters()) // 100
+            require(
+                self.max_bytes > least, f"quant.max_bytes={self.max_bytes} cannot be met: it is under 0.08 bit a weight"
+            )
+
+    @abstractmethod
+    def measure(self, model: LanguageModel, text: Tensor, runtime: Runtime, seed: int) -> Statistics:
+        """Runs on every rank. It must not depend on settings: the arms of a sweep share what it returns."""
+
+    @abstractmethod
+    def pack(self, checkpoint: Checkpoint, statistics: Statistics, runtime: Runtime) -> Artifact:
+        """Runs on the first rank, and leaves its arguments untouched."""
+
+
+def tensor_report(model: LanguageModel, artifact: Artifact) -> list[dict[str, Any]]:
+    """A row for each matrix, and one for scales, small tensors and description. The bytes add up to the file."""
+    rows: list[dict[str, Any]] = []
+    for name, matrix in model.matrices().items():
+        weight, encoded, size = matrix.weight.detach().numpy(), artifact.matrices[name], artifact.code_bytes[name]
+        error = ((encoded.decode() - weight) ** 2).sum() / max((weight**2).sum(), 1e-30)
+        rows.append(
+            {
+                "name": name,
+                "bytes": size,
+                "bits_per_weight": 8 * size / weight.size,
+                "error": float(error) ** 0.5,
+                "fallback": encoded.fallback,
+            }
+        )
+    return [*rows, {"name": "everything else", "bytes": len(artifact) - sum(artifact.code_bytes.values())}]

@@ -1,0 +1,144 @@
+"""Quantization on fixed grids, as data: rules, a rounding method, a correction, a coder, and pruning to fit."""
+
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pgolf.checkpoint import Checkpoint
+from pgolf.errors import require
+from pgolf.model.language_model import EMBEDDING, LanguageModel
+from pgolf.progress import progress
+from pgolf.quant.artifact import Artifact, pack
+from pgolf.quant.budget import fit
+from pgolf.quant.calibration import Statistics, input_hessians
+from pgolf.quant.coders import Coder
+from pgolf.quant.corrections import Lqer, Pruning
+from pgolf.quant.encodings import Encoded
+from pgolf.quant.feedback import gptq
+from pgolf.quant.grids import FLOAT_BITS, Clip, Grid, nearest
+from pgolf.quant.quantizer import Quantizer
+from pgolf.runtime import Runtime
+from pgolf.settings import Natural, NonNegative, Positive, Settings
+
+Bits = Literal[2, 3, 4, 5, 6, 7, 8, 16]
+
+
+@dataclass(frozen=True)
+class Rule(Settings):
+    """Changes the grid of some rows. What it leaves as None stays as the recipe and earlier rules have it."""
+
+    tensors: str  # a glob over the names of matrices
+    rows: str | list[Natural] | None = None  # a range that the matrix names, or [start, stop]
+    bits: Bits | None = None
+    clip: Clip | None = None
+    sigmas: Positive | None = None
+    scale_floor: bool | None = None
+    optional: bool = False  # whether a model may have nothing that it applies to
+
+    def check(self) -> None:
+        if isinstance(self.rows, list):
+            require(len(self.rows) == 2 and self.rows[0] < self.rows[1], "rows must be [start, stop], in that order")
+
+    def select(self, name: str, matrix: nn.Module) -> range:
+        if not fnmatchcase(name, self.tensors):
+            return range(0)
+        if isinstance(self.rows, str):
+            return getattr(matrix, "named_rows", {}).get(self.rows, range(0))
+        count = len(matrix.get_parameter("weight"))
+        require(not self.rows or self.rows[1] <= count, f"a rule names rows {self.rows}, but {name} has {count}")
+        return range(*self.rows or [count])
+
+    def apply(self, grid: Grid) -> Grid:
+        return grid._replace(**{key: value for key in Grid._fields if (value := getattr(self, key)) is not None})
+
+
+@dataclass(frozen=True)
+class Recipe(Quantizer):
+    bits: Bits
+    clip: Clip
+    sigmas: Positive
+    scale_floor: bool
+    rules: dict[str, dict]  # each the fields of a Rule; later ones win
+    rounding: Literal["nearest", "gptq"]
+    damping: NonNegative
+    embedding_hessian: bool  # without it the embedding is rounded to nearest
+    lqer: Lqer | None
+    coder: Coder
+
+    def check(self) -> None:
+        require(
+            (self.rounding == "gptq") == (self.calibration is not None),
+            "rounding=gptq needs a calibration, as in quant=gptq_train, and rounding=nearest needs calibration=null",
+        )
+        self._rules()
+
+    def check_model(self, model: LanguageModel) -> None:
+        super().check_model(model)
+        matrices = model.matrices()
+        for label, rule in self._rules().items():
+            selected = [rule.select(name, matrix) for name, matrix in matrices.items()]
+            require(any(selected) or rule.optional, f"quant.rules.{label} selects nothing among {', '.join(matrices)}")
+
+    def measure(self, model: LanguageModel, text: Tensor, runtime: Runtime, seed: int) -> Statistics:
+        return input_hessians(model, text, runtime)
+
+    def pack(self, checkpoint: Checkpoint, statistics: Statistics, runtime: Runtime) -> Artifact:
+        encoded = self.encode(checkpoint.model, statistics, runtime)
+        whole = pack(checkpoint, encoded, self.coder)
+        if self.max_bytes is None or len(whole) <= self.max_bytes:
+            return whole
+        pruning = Pruning(encoded)
+
+        def attempt(count: float) -> Artifact:
+            return pack(checkpoint, pruning.first(round(count)), self.coder)
+
+        bytes_a_code = 0.15  # merging ±1 into 0 saves a little over a bit
+        return fit(attempt, self.max_bytes, 0, len(pruning), (len(whole) - self.max_bytes) / bytes_a_code, bytes_a_code)
+
+    def encode(self, model: LanguageModel, statistics: Statistics, runtime: Runtime) -> dict[str, Encoded]:
+        matrices, encoded = model.matrices(), {}
+        weights = {name: matrix.weight.detach().to(runtime.torch_device) for name, matrix in matrices.items()}
+        with progress("Rounding") as advance:
+            for name, matrix in matrices.items():
+                fed_back = self.rounding == "gptq" and (name != EMBEDDING or self.embedding_hessian)
+                encoded[name] = self._round(
+                    weights[name], self._grids(name, matrix), statistics[name] if fed_back else None
+                )
+                advance(len(encoded) / len(matrices))
+        return self.lqer.correct(weights, encoded) if self.lqer else encoded
+
+    def _round(self, weight: Tensor, grids: dict[Grid, list[int]], hessian: Tensor | None) -> Encoded:
+        scales, limits, side = weight.new_ones(len(weight)), weight.new_zeros(len(weight)), {}
+        floats = [row for grid, rows in grids.items() if grid.bits == FLOAT_BITS for row in rows]
+        if floats:  # their limit stays 0, and so do their codes
+            side = {"float_rows": np.array(floats, np.int32), "float_values": weight[floats].half().cpu().numpy()}
+        for grid, rows in grids.items():
+            if grid.bits != FLOAT_BITS:
+                scales[rows], limits[rows] = grid.scales(weight[rows]), grid.limit
+        to_grid = partial(nearest, scales=scales, limits=limits)
+        if hessian is None:
+            rounded, fallback = to_grid(weight.T).T, None
+        else:
+            rounded, fallback = gptq(weight, hessian.to(weight.device), to_grid, self.damping)
+        codes = (rounded / scales[:, None]).round().to(torch.int16).contiguous().cpu().numpy()
+        return Encoded("grid", codes, side | {"scale": scales.half().cpu().numpy()}, fallback)
+
+    def _grids(self, name: str, matrix: nn.Module) -> dict[Grid, list[int]]:
+        """The rows that each grid serves."""
+        by_row = [Grid(self.bits, self.clip, self.sigmas, self.scale_floor)] * len(matrix.get_parameter("weight"))
+        for rule in self._rules().values():
+            for row in rule.select(name, matrix):
+                by_row[row] = rule.apply(by_row[row])
+        return {grid: [row for row, own in enumerate(by_row) if own == grid] for grid in dict.fromkeys(by_row)}
+
+    def _rules(self) -> dict[str, Rule]:
+        known = [field.name for field in fields(Rule)]
+        for label, rule in self.rules.items():
+            require("tensors" in rule, f"rules.{label} needs tensors, a glob over the names of matrices")
+            require(set(rule) <= set(known), f"rules.{label} has {', '.join(rule)}; a rule may have {', '.join(known)}")
+        return {label: Rule(**rule) for label, rule in self.rules.items()}

@@ -1,0 +1,127 @@
+"""Quantization to a byte budget. Bits go where the loss is most sensitive, until every error costs the same."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgolf.checkpoint import Checkpoint
+from pgolf.errors import require
+from pgolf.model.language_model import LanguageModel
+from pgolf.progress import progress
+from pgolf.quant.artifact import Artifact, pack
+from pgolf.quant.budget import fit
+from pgolf.quant.calibration import Statistics
+from pgolf.quant.curvature import curvatures, damped
+from pgolf.quant.encodings import STEPS_PER_OCTAVE, Encoded, trellis_steps
+from pgolf.quant.feedback import factorise
+from pgolf.quant.quantizer import Quantizer
+from pgolf.quant.wavefront import round_on_trellis
+from pgolf.runtime import Runtime
+
+_INPUT_DAMPING = 0.01, 0.01  # shares of each diagonal entry itself, and of the median one
+_OUTPUT_DAMPING = 0.05, 0.02
+_COARSEST_STEP = 1.0  # in the matrix's RMS, about one bit a weight: the trellis has no zero, and coarser adds noise
+_FINEST_STEP = 2.0**-14  # in the row's largest magnitude: codes must fit 16 bits
+_MOST_BITS = 9  # a weight, on average; beyond that nothing is left to gain
+
+
+@dataclass(frozen=True)
+class Waterfill(Quantizer):
+    def check(self) -> None:
+        require(self.max_bytes and self.calibration, "waterfill needs both max_bytes and a calibration")
+
+    def measure(self, model: LanguageModel, text: Tensor, runtime: Runtime, seed: int) -> Statistics:
+        return curvatures(model, text, runtime, seed)
+
+    def pack(self, checkpoint: Checkpoint, statistics: Statistics, runtime: Runtime) -> Artifact:
+        assert self.max_bytes
+        matrices = _prepare(checkpoint.model, statistics, runtime)
+        weights = sum(matrix.weight.numel() for matrix in matrices)
+        coarsest = max(matrix.coarsest_level for matrix in matrices)
+
+        def level_for(bits: float) -> float:
+            low, high = coarsest - 256, coarsest
+            while high - low > 1e-3:
+                middle = (low + high) / 2
+                low, high = (middle, high) if sum(m.estimated_bits(middle) for m in matrices) > bits else (low, middle)
+            return high
+
+        def attempt(level: float) -> Artifact:
+            return pack(checkpoint, _encode(matrices, level), "ans")
+
+        finest, guess = level_for(_MOST_BITS * weights), level_for(8 * self.max_bytes)
+        return fit(attempt, self.max_bytes, finest, coarsest, guess, slope=weights / 8)
+
+
+class _Matrix:
+    """At a level, weight (j, i) gets the step 2^level / √(g_j d_i), where g_j d_i is the cost of its squared error."""
+
+    def __init__(self, name: str, weight: Tensor, outputs: Tensor, inputs: Tensor) -> None:
+        self.name, self.weight = name, weight
+        self.columns = factorise(damped(inputs, *_INPUT_DAMPING), 0)
+        if outputs.ndim == 1:
+            self.rows, row_costs = None, damped(outputs, *_OUTPUT_DAMPING)
+        else:
+            self.rows = factorise(damped(outputs, *_OUTPUT_DAMPING), 0)
+            row_costs = self.rows.costs
+        # From here on everything is a base-2 logarithm.
+        row_steps, column_steps = (-np.log2(costs.cpu().numpy()) / 2 for costs in (row_costs, self.columns.costs))
+        self.row_steps, self.column_steps = row_steps + column_steps.mean(), column_steps - column_steps.mean()
+        magnitude = np.abs(weight.cpu().numpy()) + 1e-10
+        self.row_sizes = np.log2(np.square(magnitude).mean(1)) / 2
+        self.finest = np.log2(magnitude.max(1) * _FINEST_STEP) - self.column_steps.min()
+        self.coarsest = math.log2(_COARSEST_STEP * np.square(magnitude).mean() ** 0.5)
+        self.coarsest_level = self.coarsest - self.row_steps.min()
+
+    def estimated_bits(self, level: float) -> float:
+        """The entropy of Gaussian rows: a first guess, to be corrected by real files."""
+        spread = 2 ** (self.row_sizes - self._row_steps(level)) / 2  # codes count in double steps
+        return float(np.log2(1 + math.tau * math.e * spread**2).sum()) / 2 * len(self.column_steps)
+
+    def steps(self, level: float) -> dict[str, np.ndarray]:
+        """As they are stored."""
+        rows = self._row_steps(level)
+        unit = np.array([2 ** (rows.min() + self.column_steps.min())], np.float32)
+        return {"unit": unit, "row_steps": _above_least(rows), "column_steps": _above_least(self.column_steps)}
+
+    @property
+    def fallback(self) -> str | None:
+        return "; ".join(factor.fallback for factor in (self.rows, self.columns) if factor and factor.fallback) or None
+
+    def _row_steps(self, level: float) -> np.ndarray:
+        return np.maximum(np.minimum(level + self.row_steps, self.coarsest), self.finest)
+
+
+def _prepare(model: LanguageModel, statistics: Statistics, runtime: Runtime) -> list[_Matrix]:
+    matrices = []
+    for name, matrix in model.matrices().items():
+        tensors = matrix.weight.detach(), statistics[f"{name}/outputs"], statistics[f"{name}/inputs"]
+        matrices.append(_Matrix(name, *(tensor.to(runtime.torch_device) for tensor in tensors)))
+    return matrices
+
+
+def _encode(matrices: list[_Matrix], level: float) -> dict[str, Encoded]:
+    alike = defaultdict(list)
+    for matrix in matrices:
+        alike[matrix.weight.shape, matrix.rows is None].append(matrix)
+    encoded = {}
+    with progress("Rounding") as advance:
+        for group in alike.values():
+            sides = [matrix.steps(level) for matrix in group]
+            weights = torch.stack([matrix.weight for matrix in group])
+            steps = torch.from_numpy(np.stack([trellis_steps(**side) for side in sides])).to(weights.device)
+            rows = [matrix.rows.feedback for matrix in group if matrix.rows]
+            columns = torch.stack([matrix.columns.feedback for matrix in group])
+            all_codes = round_on_trellis(weights, steps, torch.stack(rows) if rows else None, columns).cpu().numpy()
+            for matrix, codes, side in zip(group, all_codes, sides, strict=True):
+                encoded[matrix.name] = Encoded("trellis", codes, side, matrix.fallback)
+            advance(len(encoded) / len(matrices))
+    return {matrix.name: encoded[matrix.name] for matrix in matrices}
+
+
+def _above_least(octaves: np.ndarray) -> np.ndarray:
+    return np.minimum(np.rint((octaves - octaves.min()) * STEPS_PER_OCTAVE), 255).astype(np.uint8)
