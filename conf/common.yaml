@@ -1,0 +1,19 @@
+# What all commands share.
+out: runs/${now:%Y-%m-%d_%H-%M-%S_%f}  # the run folder, or a sweep's folder of run folders
+seed: 1337
+nproc: 1          # ranks to start on this machine
+device: auto      # cuda where there is one, or cpu
+precision: auto   # bfloat16 on a GPU, float32 on a CPU
+scan: auto        # the Mamba-3 back end: triton on a GPU, chunked on a CPU; or mamba_ssm
+compile: auto     # torch.compile for training: true on a GPU
+cache: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/pgolf  # tokenizers and tokenized text
+
+hydra:
+  run:
+    dir: ${out}
+  sweep:
+    dir: ${out}
+    subdir: ${hydra.job.num}
+  output_subdir: null
+  help:
+    app_name: pgolf

@@ -1,0 +1,5 @@
+# Tokens in the challenge's shard format.
+_target_: pgolf.data.sources.Shards
+train: null      # a glob
+val: null        # a glob
+tokenizer: null  # the SentencePiece model that made them

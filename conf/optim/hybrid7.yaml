@@ -1,0 +1,17 @@
+_target_: pgolf.training.optimizers.MuonAdam
+matrix_lr: 0.025      # Muon
+embedding_lr: 0.05    # Adam
+scalar_lr: 0.02       # Adam
+weight_decay: 0.04    # Muon's matrices only
+momentum_start: 0.85
+momentum: 0.99
+momentum_steps: 500   # over which it rises from one to the other
+equalise_rows: true   # MuonEq-R
+newton_schulz:        # a, b and c for each step
+  - [3.4445, -4.7750, 2.0315]
+  - [3.4445, -4.7750, 2.0315]
+  - [3.4445, -4.7750, 2.0315]
+  - [3.4445, -4.7750, 2.0315]
+  - [3.4445, -4.7750, 2.0315]
+adam_betas: [0.9, 0.95]
+adam_eps: 1.0e-8

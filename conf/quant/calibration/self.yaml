@@ -1,0 +1,3 @@
+defaults: [train, _self_]
+source: self
+sequences: 32

@@ -1,0 +1,1 @@
+# Stop at the float model.

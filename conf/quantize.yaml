@@ -1,0 +1,15 @@
+defaults:
+  - common
+  - data: text  # data, model and train.window come from the checkpoint, unless you give them
+  - model: hybrid7
+  - train: hybrid7
+  - quant: waterfill
+  - eval: windows
+  - ttt: none
+  - blend: none
+  - logger: wandb
+  - _self_
+  - sweep: null
+  - override hydra/job_logging: none
+
+checkpoint: null  # a float checkpoint, an artifact or a run folder

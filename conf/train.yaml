@@ -1,0 +1,15 @@
+defaults:
+  - common
+  - data: demo
+  - model: demo
+  - optim: demo
+  - train: demo
+  - quant: int6_int8embed
+  - eval: stateful_overlap
+  - ttt: chunk_sgd
+  - blend: none
+  - logger: wandb
+  - _self_
+  - experiment: null
+  - sweep: null
+  - override hydra/job_logging: none

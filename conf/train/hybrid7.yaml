@@ -1,0 +1,13 @@
+_target_: pgolf.training.schedule.Schedule
+window: 4096
+batch_tokens: 1048576       # in a step, over all ranks
+micro_batch_tokens: 131072  # at once on one rank
+steps: null                 # the run ends at steps or at seconds, whichever comes first
+seconds: 600
+warmdown_steps: 2600        # the rate falls to 0 over the shorter of these steps
+warmdown_share: 1.0         # and this share of the run
+ema_decay: 0.997            # null for none
+qat_below: 0.15             # round the weights once the rate is under this; 0 for never
+qat_bits: 6
+qat_embedding_bits: 8
+log_every: 100

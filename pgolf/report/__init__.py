@@ -1,0 +1,1 @@
+"""Results: the run folder, the closing table, and their mirror in W&B."""

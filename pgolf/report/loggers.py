@@ -1,0 +1,89 @@
+"""The `logger` component. Results are on disk first, and W&B mirrors them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pgolf.progress import log
+from pgolf.settings import Settings
+
+
+class Mirror:
+    """Does nothing, which is what `logger=none` and all ranks but the first need."""
+
+    def curve(self, point: dict[str, float]) -> None: ...
+
+    def summary(self, result: dict[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Wandb(Settings):
+    project: str
+    entity: str | None
+    name: str | None
+    group: str | None
+    tags: list[str]
+    mode: Literal["auto", "online", "offline"]
+
+    @contextmanager
+    def open(self, folder: Path, command: str, config: dict[str, Any], sweep: Path | None) -> Iterator[Mirror]:
+        mirror = _WandbMirror()
+        mirror.guarded(lambda: mirror.start(self, folder, command, config, sweep))
+        exit_code = 1
+        try:
+            yield mirror
+            exit_code = 0
+        finally:  # left open, the run would swallow the next arm of a sweep
+            if mirror.run:
+                mirror.guarded(lambda: mirror.run.finish(exit_code))
+
+
+class _WandbMirror(Mirror):
+    run: Any = None
+    failed = False
+
+    def start(self, settings: Wandb, folder: Path, command: str, config: dict[str, Any], sweep: Path | None) -> None:
+        import wandb
+
+        mode: Any = os.environ.get("WANDB_MODE") if settings.mode == "auto" else settings.mode
+        if not mode:
+            mode = "online" if wandb.login(prompt=False, verify=False) else "offline"
+        if mode == "online" and not wandb.login(prompt=False, verify=False):  # init would ask for a key
+            log.warning("W&B: not logged in, so logging offline; run `wandb login`")
+            mode = "offline"
+        self.run = wandb.init(
+            project=settings.project,
+            entity=settings.entity,
+            name=settings.name or folder.name,
+            group=settings.group or (sweep.name if sweep else None),
+            job_type=command,
+            tags=settings.tags,
+            config=config,
+            dir=folder,
+            mode=mode,
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+        log.info(f"W&B: {self.run.url if mode == 'online' else mode}")
+
+    def curve(self, point: dict[str, float]) -> None:
+        if self.run:
+            values = {f"train/{key}": value for key, value in point.items()}
+            self.guarded(lambda: self.run.log(values, step=int(point["step"])))
+
+    def summary(self, result: dict[str, Any]) -> None:
+        if self.run:
+            values = {key: value for key, value in result.items() if not isinstance(value, list)}
+            for stage in result["stages"]:
+                values |= {f"{stage['name']}/{key}": value for key, value in stage.items() if key != "name"}
+            self.guarded(lambda: self.run.summary.update(values))
+
+    def guarded(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except Exception as error:
+            if not self.failed:
+                log.warning(f"W&B failed, and the run goes on without it: {error}")
+            self.failed = True

@@ -1,0 +1,122 @@
+"""The stages of a run. Each leaves its files in the run folder and its figures in the results."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from pgolf import ranks
+from pgolf.checkpoint import Checkpoint, checksum
+from pgolf.data.shards import TokenStream
+from pgolf.files import fingerprint, write_atomically
+from pgolf.loading import ARTIFACT, CHECKPOINT, TOKENIZER
+from pgolf.model.language_model import LanguageModel
+from pgolf.progress import log
+from pgolf.quant.artifact import read_artifact
+from pgolf.quant.calibration import Statistics
+from pgolf.quant.quantizer import Quantizer, tensor_report
+from pgolf.report.results import Results
+from pgolf.runtime import Runtime
+from pgolf.scoring.adaptation import ChunkTraining
+from pgolf.scoring.contexts import Context
+from pgolf.scoring.score import Validation
+from pgolf.scoring.scorer import Scorer
+from pgolf.training.loop import train
+from pgolf.training.optimizers import MuonAdam
+from pgolf.training.schedule import Schedule
+
+SHARED = ".shared"  # in a sweep's folder
+
+
+@dataclass
+class Stages:
+    results: Results
+    runtime: Runtime
+    seed: int
+    sweep: Path | None
+    config_dirs: list[Path]
+
+    def __post_init__(self) -> None:
+        self._stage_began = time.perf_counter()
+
+    def train(self, checkpoint: Checkpoint, tokens: TokenStream, schedule: Schedule, optim: MuonAdam) -> Checkpoint:
+        """`checkpoint` holds the outline of the model."""
+        torch.manual_seed(self.seed)
+        checkpoint = replace(checkpoint, model=LanguageModel(checkpoint.model.architecture))
+        training = train(checkpoint.model, tokens, schedule, optim, self.runtime, self.results.curve)
+        self.results.note(**asdict(training))
+        self.save(checkpoint)
+        return checkpoint
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        ranks.from_first(lambda: checkpoint.save(self.results.folder / CHECKPOINT))
+
+    def quantize(self, checkpoint: Checkpoint, quant: Quantizer, training: TokenStream | None) -> Checkpoint:
+        """Returns the artifact as read back from its file."""
+        model, folder, began = checkpoint.model, self.results.folder, time.perf_counter()
+        statistics: Statistics = {}
+        if calibration := quant.calibration:
+            source = calibration.source == "train" and (checkpoint.data, training and len(training))
+            statistics = self._shared(
+                "calibration",
+                model,
+                (type(quant), calibration, source, self.seed),
+                lambda: quant.measure(
+                    model, calibration.text(model, training, self.runtime, self.seed), self.runtime, self.seed
+                ),
+            )
+        calibrated = time.perf_counter()
+
+        def write() -> None:
+            artifact = quant.pack(checkpoint, statistics, self.runtime)
+            assert checkpoint.tokenizer
+            write_atomically(folder / TOKENIZER, checkpoint.tokenizer.model)
+            write_atomically(folder / ARTIFACT, artifact.content)
+            self.results.tensors(tensor_report(model, artifact))
+
+        ranks.from_first(write)
+        packed = time.perf_counter()
+        decoded = read_artifact(folder / ARTIFACT, self.config_dirs)
+        self.results.note(
+            calibration_seconds=calibrated - began,
+            packing_seconds=packed - calibrated,
+            decoding_seconds=time.perf_counter() - packed,
+        )
+        return decoded
+
+    def score(
+        self, name: str, checkpoint: Checkpoint, text: Validation, context: Context, ttt: ChunkTraining | None = None
+    ) -> None:
+        began = time.perf_counter()
+
+        def run() -> dict[str, Tensor]:
+            scorer = Scorer(checkpoint.model, text, context, ttt, self.runtime)
+            self.results.note(order="strict" if scorer.strictly_ordered else "customary")
+            return {"nats": scorer.run()}
+
+        self.results.note(order="strict", val_fingerprint=text.fingerprint)
+        nats = (run() if ttt else self._shared("score", checkpoint.model, (text.fingerprint, context), run))["nats"]
+        now = time.perf_counter()
+        self.results.stage(
+            name, text.score(nats.numpy()), now - self._stage_began, now - began, checkpoint.artifact_bytes
+        )
+        self._stage_began = now
+
+    def _shared(
+        self, what: str, model: LanguageModel, key: tuple, compute: Callable[[], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        """What one arm of a sweep has computed from the same weights and settings, the others read."""
+        if not self.sweep:
+            return compute()
+        weights = checksum(repr(model.architecture), model.state_dict())
+        path = self.sweep / SHARED / f"{fingerprint(weights, self.runtime, *key)}.safetensors"
+        if ranks.from_first(path.is_file):
+            log.info(f"Reusing the {what} of an earlier arm")
+            return safetensors.torch.load_file(path)
+        tensors = compute()
+        ranks.from_first(lambda: write_atomically(path, safetensors.torch.save(tensors)))
+        return tensors
