@@ -1,0 +1,165 @@
+import gzip
+import json
+import lzma
+import struct
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import configured, documents, stream_of, write_jsonl
+
+from pgolf.data.batches import batches
+from pgolf.data.documents import find_files, read_documents
+from pgolf.data.shards import TokenStream, write_shards
+from pgolf.data.sources import PythonDocs, Text
+from pgolf.data.tokenizer import Tokenizer
+from pgolf.errors import UserError
+from pgolf.scoring.score import Validation
+
+TEXTS = ["One line.\nAnother, with é and \u2028 in it.", "The second."]
+LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS).encode()
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer.train(documents(), 400)
+
+
+def bytes_of(tokenizer, *texts):
+    return tokenizer.target_bytes(np.concatenate(list(tokenizer.encode(texts)))).tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("clean.jsonl", LINES),
+        ("bom.jsonl", b"\xef\xbb\xbf" + LINES),
+        ("crlf.jsonl", LINES.replace(b"\n", b"\r\n")),
+        ("blank.jsonl", b"\n" + LINES.replace(b"\n", b"\n \n") + b'{"text": " "}'),
+        ("with space [1].JSONL", LINES.rstrip()),
+        ("packed.JSONL.GZ", gzip.compress(LINES)),
+        ("packed.jsonl.xz", lzma.compress(LINES)),
+    ],
+)
+def test_jsonl_as_people_save_it(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert list(read_documents(find_files(str(tmp_path / name), "data.val"), "text")) == TEXTS
+
+
+def test_a_text_file_is_one_document(tmp_path):
+    (tmp_path / "book.txt.gz").write_bytes(gzip.compress(b"\xef\xbb\xbfOne.\r\n\r\nTwo."))
+    assert list(read_documents([tmp_path / "book.txt.gz"], "text")) == ["One.\n\nTwo."]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", LINES + b"{oops", r"a.jsonl, line 3: not a JSON object"),
+        ("a.jsonl", b'{"body": "x"}', r"line 1: no field 'text' among \['body'\].*data.field"),
+        ("a.jsonl", b'{"text": null}', "line 1: the field 'text' is not text"),
+        ("a.jsonl", b'["x"]', "line 1: expected an object"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .*surrogate"),
+        ("a.txt", "café".encode("cp1252"), "a.txt is not UTF-8"),
+        ("a.txt", "cafe".encode("utf-16-le"), "a.txt is not UTF-8"),
+        ("a.jsonl.xz", lzma.compress(LINES)[:-9], "a.jsonl.xz cannot be read"),
+        ("a.jsonl.gz", LINES, "a.jsonl.gz cannot be read"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        list(read_documents([tmp_path / name], "text"))
+
+
+def test_a_leading_space_is_counted_once(tokenizer):
+    assert sum(bytes_of(tokenizer, "a b c")) == 5
+
+
+def test_fallback_tokens_are_one_byte_each(tokenizer):
+    assert bytes_of(tokenizer, "é") == [1, 1]
+
+
+@given(st.lists(st.lists(st.text("abcthe19é語.", min_size=1), min_size=1).map(" ".join), min_size=1))
+def test_bytes_are_those_of_the_text(tokenizer, texts):
+    assert sum(bytes_of(tokenizer, *texts)) == sum(len(text.encode()) for text in texts)
+
+
+def test_workers_do_not_change_the_shards(tokenizer, tmp_path):
+    for threads in (1, 4):
+        (tmp_path / str(threads)).mkdir()
+        write_shards(tokenizer.encode(documents(), threads), tmp_path / str(threads), 5000)
+    one, four = ([file.read_bytes() for file in sorted((tmp_path / name).iterdir())] for name in "14")
+    assert len(one) > 1
+    assert one == four
+
+
+def test_shards_have_the_challenges_layout_and_documents_straddle_them(tmp_path):
+    write_shards([np.array([1, 5, 6]), np.array([1, 300, 8])], tmp_path, shard_tokens=4)
+    files = sorted(tmp_path.iterdir())
+    assert files[0].read_bytes() == struct.pack("<256i4H", 20240520, 1, 4, *[0] * 253, 1, 5, 6, 1)
+    assert TokenStream(files, 400).read(2, 12).tolist() == [6, 1, 300, 8, 1, 5] * 2
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda shard: shard[:-1], "cut or corrupt"),
+        (lambda shard: shard[:100], "cut off"),
+        (lambda shard: b"", "not a shard"),
+        (lambda shard: shard[:8] + struct.pack("<i", 2**31 - 1) + shard[12:], "cut or corrupt"),
+        (lambda shard: shard[:-2] + b"\xff\xff", "token 65535, but the tokenizer has 400"),
+    ],
+)
+def test_a_bad_shard_is_refused(tmp_path, damage, message):
+    write_shards([np.arange(9)], tmp_path)
+    [shard] = tmp_path.iterdir()
+    shard.write_bytes(damage(shard.read_bytes()))
+    with pytest.raises(UserError, match=message):
+        TokenStream([shard], 400).read(0, 9)
+
+
+def test_batches_walk_the_stream_in_order(tmp_path):
+    steps = islice(batches(stream_of(range(10), tmp_path), 2, 3, torch.device("cpu")), 2)
+    assert [batch.tolist() for batch in steps] == [[[0, 1, 2, 3], [3, 4, 5, 6]], [[6, 7, 8, 9], [9, 0, 1, 2]]]
+
+
+def test_the_cache_follows_the_files_and_the_tokenizer(tokenizer, tmp_path):
+    source = Text(None, str(tmp_path / "*.jsonl"), None, "text")
+
+    def tokens(tokenizer):
+        stream = source.tokens("val", tokenizer, tmp_path / "cache")
+        return stream.read(0, len(stream)).tolist()
+
+    other = Tokenizer.train(documents()[:20], 350)
+    for texts in (["the first text"], ["the other text"]):
+        write_jsonl(tmp_path / "a.jsonl", texts)
+        for which in (tokenizer, other, tokenizer):
+            assert tokens(which) == next(which.encode(texts)).tolist()
+    assert len(list((tmp_path / "cache" / "tokens").iterdir())) == 4
+
+
+def test_a_failed_tokenization_leaves_nothing_in_the_cache(tokenizer, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(LINES + b"{")
+    with pytest.raises(UserError):
+        Text(None, str(tmp_path / "a.jsonl"), None, "text").tokens("val", tokenizer, tmp_path)
+    assert not list((tmp_path / "tokens").iterdir())
+
+
+def test_the_demos_splits_share_no_paragraph():
+    source, cache = PythonDocs(None, None, None, "text"), configured().cache
+    train, val = (
+        {line for text in read_documents(source.files(split, cache), "text") for line in text.split("\n")}
+        for split in ("train", "val")
+    )
+    assert len(val) > 100
+    assert train.isdisjoint(val)
+
+
+def test_the_reference_text_has_the_published_fingerprint(reference, tmp_path):
+    tokenizer = Tokenizer.read(reference / "reference/fineweb_8192_bpe.model")
+    stream = Text(None, str(reference / "corpus/val.jsonl.xz"), None, "text").tokens("val", tokenizer, tmp_path)
+    text = Validation.read(stream, tokenizer, None)
+    assert (text.all_documents, len(text.target_bytes), text.target_bytes.sum()) == (681, 1_069_231, 3_888_106)

@@ -1,0 +1,98 @@
+"""The loss, MLP and trellis kernels against their references: on a GPU, or in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from offline_triton import compiling_for
+
+from pgolf.kernels.loss import plain_loss
+from pgolf.kernels.loss.fused import fused_loss
+from pgolf.kernels.mlp import plain_mlp
+from pgolf.kernels.mlp.fused import fused_mlp
+from pgolf.kernels.trellis import best_path
+from pgolf.kernels.trellis.fused import fused_best_path
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+# The interpreter's bfloat16 products are wrong, so float16 stands in.
+DEVICE, HALF = ("cpu", torch.float16) if INTERPRETING else ("cuda", torch.bfloat16)
+runs_kernels = (lambda test: test) if INTERPRETING else pytest.mark.gpu
+
+
+def errors(function, reference, tensors, dtype, *settings):
+    """Relative errors of the output and of each gradient, against `reference` in float64 on the same inputs."""
+    results = []
+    for run, precision in ((function, dtype), (reference, torch.float64)):
+        leaves = [tensor.to(DEVICE, dtype).to(precision).requires_grad_() for tensor in tensors]
+        output = run(*leaves, *settings)
+        weight = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(dtype).to(output)
+        results.append([output, *torch.autograd.grad(output, leaves, weight)])
+    return torch.tensor(
+        [(ours - exact).norm().item() / exact.norm().item() for ours, exact in zip(*results, strict=True)]
+    )
+
+
+@runs_kernels
+@pytest.mark.parametrize(("vocabulary", "temperature"), [(64, 1.0), (301, 0.9), (8192, 1.0)])
+def test_fused_loss_matches_the_plain_one(vocabulary, temperature):
+    tensors = torch.randn(19, 32), 3 * torch.randn(vocabulary, 32)
+    settings = torch.randint(vocabulary, [19], device=DEVICE), 30, temperature
+    assert errors(fused_loss, plain_loss, tensors, torch.float32, *settings).max() < 1e-4
+    ours, plain = (errors(loss, plain_loss, tensors, HALF, *settings) for loss in (fused_loss, plain_loss))
+    assert (ours < plain + torch.finfo(HALF).eps / 2).all()  # it rounds once more, when it weights each token
+
+
+@runs_kernels
+def test_fused_loss_lets_a_nan_through():
+    hidden = torch.randn(2, 16, device=DEVICE)
+    hidden[1, 3] = torch.nan
+    nats = fused_loss(hidden, torch.randn(50, 16, device=DEVICE), torch.tensor([1, 2], device=DEVICE), 30, 1)
+    assert nats.isnan().tolist() == [False, True]
+
+
+@runs_kernels
+@pytest.mark.parametrize(
+    ("rows", "width", "hidden", "slope"), [(1, 32, 96, 0.5), (300, 72, 264, 0.3), (129, 128, 512, 0)]
+)
+def test_fused_mlp_is_as_accurate_as_the_plain_one(rows, width, hidden, slope):
+    x = 16 * torch.randn(
+        2, rows, width
+    )  # large, or the squares would be subnormal in float16, which bfloat16 is spared
+    tensors = x, torch.randn(hidden, width) / width**0.5, torch.randn(width, hidden) / hidden**0.5
+    ours, plain = (errors(mlp, plain_mlp, tensors, HALF, slope) for mlp in (fused_mlp, plain_mlp))
+    assert (ours < 1.5 * plain).all()
+
+
+@runs_kernels
+@pytest.mark.parametrize("length", [1, 7, 128, 131])
+def test_fused_viterbi_finds_the_reference_path(length):
+    targets = 5 * torch.randn(2, length, device=DEVICE)
+    assert torch.equal(fused_best_path(targets), best_path(targets))
+
+
+@pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
+def test_kernels_in_the_interpreter():
+    """Triton decides on import whether it interprets, so that takes a process of its own."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+
+
+@pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
+def test_kernels_compile_for_hopper():
+    x, up, down = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(256, 512), (1536, 512), (512, 1536)])
+    with compiling_for(90) as forward:
+        y = fused_mlp(x.requires_grad_(), up, down, 0.5)
+        fused_loss(x, torch.empty(8192, 512, dtype=torch.bfloat16), torch.zeros(256, dtype=torch.int64), 30, 1)
+        fused_best_path(torch.empty(2, 300))
+    with compiling_for(90) as backward:
+        y.sum().backward()
+    assert set(forward) == {"product_kernel", "loss_kernel", "viterbi_kernel"}
+    for kernels in (forward, backward):
+        assert "wgmma" in kernels["product_kernel"].asm["ptx"]
+        assert all(kernel.metadata.shared <= 227 * 1024 for kernel in kernels.values())
