@@ -1,0 +1,56 @@
+"""The order of a blend's work, which no blend controls: a batch is scored, and only then learned from."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pgolf.errors import require
+from pgolf.scoring.blends.interface import Batch, Blend
+
+
+def blended(blend: Blend, tokens: Tensor, nats: Tensor, hint_nats: Tensor | None, vocab_size: int) -> Tensor:
+    """The loss of each of tokens[1:], from the model's loss for it and for its hint."""
+    return Blender(blend, tokens, nats, hint_nats, vocab_size).run()
+
+
+class Blender:
+    """Walks the text in stream order, whatever order the model was scored in."""
+
+    def __init__(self, blend: Blend, tokens: Tensor, nats: Tensor, hint_nats: Tensor | None, vocab_size: int) -> None:
+        self.blend = blend
+        hints = blend.hints(tokens)
+        if hints is not None:
+            assert hint_nats is not None, "this blend needs the model's loss for its hints"
+            hint_nats = hint_nats.double().masked_fill(hints < 0, torch.inf)
+        self.text = Batch(tokens[:-1], tokens[1:], nats.double(), hints, hint_nats, blend.recall(tokens[:-1]))
+        self.memory = blend.start(vocab_size, tokens.device)
+        self.done = 0  # targets
+        self.nats = torch.zeros_like(nats)
+
+    def run(self) -> Tensor:
+        while self.done < len(self.nats):
+            self.step()
+        return self.nats
+
+    def upcoming(self) -> Batch:
+        size = self.blend.batch_after(self.done)
+        require(size > 0, f"the blend asks for a batch of {size} targets")
+        return Batch._make(None if column is None else column[self.done : self.done + size] for column in self.text)
+
+    def step(self) -> None:
+        batch = self.upcoming()
+        nats = self.blend.score(self.memory, batch)
+        require(nats.shape == batch.nats.shape, f"the blend scored {len(batch.nats)} targets as {tuple(nats.shape)}")
+        self.nats[self.done : self.done + len(nats)] = nats
+        self.blend.update(self.memory, batch)
+        self.done += len(nats)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot to go on from, in this blender or in one whose text differs only after the targets done."""
+        return copy.deepcopy({"done": self.done, "memory": self.memory, "nats": self.nats[: self.done].clone()})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.done, self.memory = state["done"], copy.deepcopy(state["memory"])
+        self.nats[: self.done] = state["nats"]
