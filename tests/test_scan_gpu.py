@@ -24,9 +24,11 @@ def back_end(name, shape):
     return load_scan(name, shape, CUDA)[1]
 
 
-def assert_within_bf16(errors, case):
+def assert_within_bf16(errors, case, name="triton"):
     """Tensors come within a few bf16 roundings of 2⁻⁹. Two kinds of gradient are small differences of large terms."""
-    angular = {name: errors.pop(name) for name in ("d omega", "d delta", "d dt_bias")}
+    angular = {key: errors.pop(key) for key in ("d omega", "d delta", "d dt_bias")}
+    if name == "mamba_ssm" and case.stateful:  # it sums this over time from bf16 terms, as it does for ω
+        angular["d angle"] = errors.pop("d angle")
     assert_within({"d skip": errors.pop("d skip")}, 0.05)  # one sum over every token for each head
     assert_within(errors, 0.015)
     assert_within(angular, 0.3 if case.decay == "strong" else 0.05)  # angles hardly matter if nothing is remembered
@@ -49,7 +51,7 @@ def test_auto_is_triton():
 )
 def test_bf16(name, cases):
     for case in cases:
-        assert_within_bf16(errors(back_end(name, case.shape), case, torch.bfloat16, CUDA), case)
+        assert_within_bf16(errors(back_end(name, case.shape), case, torch.bfloat16, CUDA), case, name)
 
 
 @pytest.mark.parametrize(
