@@ -3,3 +3,4 @@ _target_: pgolf.data.sources.Shards
 train: null      # a glob
 val: null        # a glob
 tokenizer: null  # the SentencePiece model that made them
+caseops: false   # true needs a CaseOps tokenizer, and a byte sidecar beside each validation shard

@@ -4,3 +4,4 @@ train: null      # a glob
 val: null        # a glob
 tokenizer: null  # a SentencePiece model; null trains one on the training documents
 field: text      # the key of the text in JSONL
+caseops: false   # fold capitals into markers before tokenizing; a named tokenizer must agree

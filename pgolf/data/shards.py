@@ -13,14 +13,16 @@ _MAGIC, _VERSION, _HEADER_BYTES = 20240520, 1, 1024
 _SHARD_TOKENS = 100_000_000
 
 
-def write_shards(documents: Iterable[np.ndarray], folder: Path, shard_tokens: int = _SHARD_TOKENS) -> None:
+def write_shards(
+    documents: Iterable[np.ndarray], folder: Path, shard_tokens: int = _SHARD_TOKENS, prefix: str = ""
+) -> None:
     """Every shard but the last is full, so a document may straddle two."""
     buffer, filled, written = np.empty(shard_tokens, "<u2"), 0, 0
 
     def flush() -> None:
         header = np.zeros(_HEADER_BYTES // 4, "<i4")
         header[:3] = _MAGIC, _VERSION, filled
-        with (folder / f"{written:06d}.bin").open("wb") as file:
+        with (folder / f"{prefix}{written:06d}.bin").open("wb") as file:
             file.writelines([header.data, buffer[:filled].data])
 
     for tokens in documents:
@@ -36,10 +38,10 @@ def write_shards(documents: Iterable[np.ndarray], folder: Path, shard_tokens: in
 
 
 class TokenStream:
-    """Shards end to end, by memory map."""
+    """Shards end to end, by memory map. A sidecar runs parallel to them, with the bytes of each token."""
 
-    def __init__(self, files: Sequence[Path], vocab_size: int) -> None:
-        self._files, self._vocab_size = files, vocab_size
+    def __init__(self, files: Sequence[Path], vocab_size: int, sidecar: "TokenStream | None" = None) -> None:
+        self._files, self._vocab_size, self.sidecar = files, vocab_size, sidecar
         self._shards = [_map(file) for file in files]
         self._starts = [0, *accumulate(map(len, self._shards))]
 

@@ -3,14 +3,15 @@
 import json
 import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pgolf import ranks
 from pgolf.data.documents import find_files, is_json_lines, read_documents
 from pgolf.data.python_docs import python_documents
 from pgolf.data.shards import TokenStream, write_shards
+from pgolf.data.sidecars import read_sidecars, without_sidecars, write_sidecars
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError, require
 from pgolf.files import cached_folder, fingerprint
@@ -29,6 +30,8 @@ class Source(Settings, ABC):
     train: str | None
     val: str | None
     tokenizer: str | None
+    _: KW_ONLY
+    caseops: bool = False
 
     @abstractmethod
     def shards(self, split: Split, tokenizer: Tokenizer, cache: Path) -> list[Path]: ...
@@ -41,10 +44,21 @@ class Source(Settings, ABC):
 
     def load_tokenizer(self, size: int, cache: Path) -> Tokenizer:
         """The one that is named, or else one of `size` pieces, trained on the training documents."""
-        return Tokenizer.read(self.tokenizer or ranks.from_first(lambda: self.train_tokenizer(size, cache)))
+        tokenizer = Tokenizer.read(self.tokenizer or ranks.from_first(lambda: self.train_tokenizer(size, cache)))
+        self.check_tokenizer(tokenizer)
+        return tokenizer
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        require(self.caseops or not tokenizer.caseops, "the tokenizer is a CaseOps one: set data.caseops=true")
+        require(
+            tokenizer.caseops or not self.caseops,
+            "data.caseops=true, but the tokenizer has no CaseOps markers: name one that has, or set data.caseops=false",
+        )
 
     def tokens(self, split: Split, tokenizer: Tokenizer, cache: Path) -> TokenStream:
-        stream = TokenStream(ranks.from_first(lambda: self.shards(split, tokenizer, cache)), tokenizer.size)
+        self.check_tokenizer(tokenizer)
+        shards = ranks.from_first(lambda: self.shards(split, tokenizer, cache))
+        stream = TokenStream(shards, tokenizer.size, read_sidecars(shards) if self._has_sidecars(split) else None)
         require(len(stream) > 1, f"data.{split}={getattr(self, split)} holds no text")
         return stream
 
@@ -55,7 +69,11 @@ class Source(Settings, ABC):
     def anchored(self) -> "Source":
         """With absolute paths, to be found again from any working directory."""
         paths = {key: getattr(self, key) for key in ("train", "val", "tokenizer")}
-        return replace(self, **{key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path})
+        absolute: dict[str, Any] = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
+        return replace(self, **absolute)
+
+    def _has_sidecars(self, split: Split) -> bool:
+        return self.caseops and split == "val"
 
 
 @dataclass(frozen=True)
@@ -64,6 +82,11 @@ class Shards(Source):
 
     def shards(self, split: Split, tokenizer: Tokenizer, cache: Path) -> list[Path]:
         return self.files(split, cache)
+
+    def files(self, split: Split, cache: Path) -> list[Path]:
+        files = without_sidecars(super().files(split, cache))
+        require(files, f"data.{split}={getattr(self, split)} matches only byte sidecars; name the shards of tokens")
+        return files
 
 
 @dataclass(frozen=True)
@@ -78,20 +101,24 @@ class Text(Source):
         def tokenize(folder: Path) -> None:
             log.info(f"Tokenizing data.{split}")
             write_shards(tokenizer.encode(read_documents(files, self.field)), folder)
+            if self._has_sidecars(split):
+                write_sidecars(folder, tokenizer)
 
-        return sorted(cached_folder(cache / "tokens" / self._key(files, tokenizer.sha256), tokenize).glob("*.bin"))
+        key = self._key(files, tokenizer.sha256, self._has_sidecars(split))
+        return without_sidecars(sorted(cached_folder(cache / "tokens" / key, tokenize).glob("*.bin")))
 
     def train_tokenizer(self, size: int, cache: Path) -> Path:
         files = self.files("train", cache)
 
         def train(folder: Path) -> None:
             log.info(f"Training a tokenizer of {size:,} pieces")
-            (folder / "tokenizer.model").write_bytes(Tokenizer.train(read_documents(files, self.field), size).model)
+            tokenizer = Tokenizer.train(read_documents(files, self.field), size, self.caseops)
+            (folder / "tokenizer.model").write_bytes(tokenizer.model)
 
-        return cached_folder(cache / "tokenizers" / self._key(files, size), train) / "tokenizer.model"
+        return cached_folder(cache / "tokenizers" / self._key(files, size, self.caseops), train) / "tokenizer.model"
 
-    def _key(self, files: list[Path], tokenizer: object) -> str:
-        return fingerprint(_CACHE_LAYOUT, self.field, tokenizer, *map(is_json_lines, files), *files)
+    def _key(self, files: list[Path], *settings: object) -> str:
+        return fingerprint(_CACHE_LAYOUT, self.field, *settings, *map(is_json_lines, files), *files)
 
 
 @dataclass(frozen=True)

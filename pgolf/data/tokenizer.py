@@ -11,15 +11,17 @@ from pathlib import Path
 import numpy as np
 import sentencepiece as spm
 
+from pgolf.data.caseops import ESCAPE, MARKERS, fold_case, restore_case
 from pgolf.errors import UserError, require
 
 _WORD_START = "▁"
-_CASE_MARKERS = "\ue001\ue002\ue003\ue004"
 _SENTENCE_CHARACTERS = 1000  # the trainer skips what is longer than 4,192 bytes
 _TRAINING_SENTENCES = 2_000_000
 
 
 class Tokenizer:
+    """One that has a piece for each CaseOps marker folds the case of what it encodes."""
+
     def __init__(self, model: bytes, name: str = "the tokenizer") -> None:
         require(model, f"{name} is empty")
         try:
@@ -32,11 +34,7 @@ class Tokenizer:
         self.bos: int = self._pieces.bos_id()
         require(self.bos >= 0, f"{name} has no BOS token, which must start every document")
         require(self.size <= 1 << 16, f"{name} has {self.size:,} pieces; shards hold at most 65,536")
-        require(
-            any(self._pieces.is_unknown(self._pieces.piece_to_id(marker)) for marker in _CASE_MARKERS),
-            f"{name} is a CaseOps tokenizer: its markers would be counted as text without a byte sidecar, "
-            "which pgolf does not read",
-        )
+        self.caseops = not any(self._pieces.is_unknown(self._pieces.piece_to_id(marker)) for marker in MARKERS)
 
     @classmethod
     def read(cls, path: str | Path) -> "Tokenizer":
@@ -45,8 +43,8 @@ class Tokenizer:
         return cls(path.read_bytes(), str(path))
 
     @classmethod
-    def train(cls, documents: Iterable[str], size: int) -> "Tokenizer":
-        sentences = _sample(_sentences(documents), _TRAINING_SENTENCES)
+    def train(cls, documents: Iterable[str], size: int, caseops: bool = False) -> "Tokenizer":
+        sentences = _sample(_sentences(map(fold_case, documents) if caseops else documents), _TRAINING_SENTENCES)
         require(sentences, "the training files hold no text")
         model = io.BytesIO()
         try:
@@ -65,6 +63,7 @@ class Tokenizer:
                 bos_id=1,
                 eos_id=2,
                 unk_id=3,
+                user_defined_symbols=list(MARKERS) if caseops else [],  # tokens 4 to 7
                 minloglevel=2,
             )
         except RuntimeError as error:
@@ -73,10 +72,15 @@ class Tokenizer:
 
     def encode(self, documents: Iterable[str], threads: int | None = None) -> Iterator[np.ndarray]:
         """Each document's tokens, led by BOS."""
-        documents = iter(documents)
+        documents = map(fold_case, documents) if self.caseops else iter(documents)
         while batch := list(islice(documents, 1024)):
             for tokens in self._pieces.encode(batch, add_bos=True, num_threads=threads or os.cpu_count()):
                 yield np.array(tokens, np.uint16)
+
+    def decode(self, tokens: np.ndarray) -> str:
+        """The text of one document, as far as normalisation kept it."""
+        text = self._pieces.decode(tokens.tolist())
+        return restore_case(text) if self.caseops else text
 
     def target_bytes(self, tokens: np.ndarray) -> np.ndarray:
         """The bytes of text that each of tokens[1:] stands for."""
@@ -90,7 +94,17 @@ class Tokenizer:
                 # Any further marks are spaces too, of one byte each and not the mark's three.
                 text = piece.removeprefix(_WORD_START).replace(_WORD_START, " ")
                 length[token] = 1 if pieces.is_byte(token) else len(text.encode())
-        return length[tokens[1:]] + (starts_word[tokens[1:]] & is_text[tokens[:-1]])
+        lengths = length[tokens]
+        if self.caseops:
+            lengths[self._marking(tokens)] = 0
+        return lengths[1:] + (starts_word[tokens[1:]] & is_text[tokens[:-1]])
+
+    def _marking(self, tokens: np.ndarray) -> np.ndarray:
+        """Which tokens act as CaseOps markers. One that is escaped is a character of the text."""
+        marking = np.isin(tokens, self._pieces.piece_to_id(list(MARKERS)))
+        for position in np.flatnonzero(tokens[:-1] == self._pieces.piece_to_id(ESCAPE)):
+            marking[position + 1] &= ~marking[position]
+        return marking
 
 
 def _sentences(documents: Iterable[str]) -> Iterator[str]:

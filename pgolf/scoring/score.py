@@ -26,7 +26,8 @@ class Validation:
         starts = np.union1d([0], np.flatnonzero(tokens[:-1] == tokenizer.bos))
         if max_docs is not None and max_docs < len(starts):
             tokens = tokens[: starts[max_docs]]
-        target_bytes = tokenizer.target_bytes(tokens)
+        sidecar = stream.sidecar
+        target_bytes = tokenizer.target_bytes(tokens) if sidecar is None else sidecar.read(1, len(tokens) - 1)
         require(target_bytes.any(), "the validation text has no bytes to score")
         return cls(tokens, target_bytes, starts[starts < len(tokens) - 1], len(starts))
 
