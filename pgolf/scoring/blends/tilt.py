@@ -30,6 +30,6 @@ class Tilt(Blend):
         return contexts.by_position(torch.where(agreed, tokens[contexts.positions[leader] + 1], -1))
 
     def score(self, memory: Memory, batch: Batch) -> Tensor:
-        assert batch.hint_nats is not None
+        assert batch.hints is not None and batch.hint_nats is not None
         log_total = torch.log1p(math.expm1(self.boost) * torch.exp(-batch.hint_nats))
         return torch.where(batch.targets == batch.hints, batch.nats - self.boost, batch.nats) + log_total
