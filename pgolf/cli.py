@@ -3,6 +3,9 @@
 import json
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,42 +20,111 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pgolf.errors import UserError, require
 from pgolf.registry import ROOT
+from pgolf.report.layout import RESULT
+from pgolf.report.origin import Origin
+from pgolf.report.overrides import origin_of
 
-COMMANDS = {
-    "train": "train a model, quantize it and score it",
-    "quantize": "quantize checkpoint=PATH and score it",
-    "eval": "score checkpoint=PATH",
-    "import": "convert a published script's weights, checkpoint=PATH model=NAME",
+COMMANDS = {  # what each does, and examples of its arguments
+    "train": (
+        "train a model, quantize it and score it",
+        ["train.steps=100 quant=waterfill out=runs/first", "-m seed=1,2,3 out=runs/seeds"],
+    ),
+    "quantize": (
+        "quantize a checkpoint and score it",
+        ["checkpoint=runs/first quant.max_bytes=200000", "checkpoint=runs/first sweep=quant13"],
+    ),
+    "eval": ("score a checkpoint or an artifact", ["checkpoint=runs/first eval=sliding ttt=chunk_sgd"]),
+    "import": ("convert a published script's weights", ["checkpoint=final_model.pt model=hybrid7"]),
+    "report": ("compare runs and sweeps", ["runs/first runs/seeds -o report.html"]),
 }
+_HELP = {"-h", "--help"}
 
 
 def main() -> None:
     command = sys.argv[1] if len(sys.argv) > 1 else None
+    if command in _HELP:
+        return print(_usage())
     if command not in COMMANDS:
-        lines = [f"  {name:10}{summary}" for name, summary in COMMANDS.items()]
-        usage = "\n".join(["usage: pgolf COMMAND [key=value ...]", "", *lines, "", "COMMAND --help lists the keys."])
-        if command in ("-h", "--help"):
-            return print(usage)
-        sys.exit(usage)
+        sys.exit(f"Error: {command!r} is not a command\n\n{_usage()}" if command else _usage())
     del sys.argv[1]
     run_command(command)
 
 
 def run_command(command: str) -> None:
-    for file in (ROOT / "multirun_sweeps").glob("*.yaml"):
-        ConfigStore.instance().store(group="sweep", name=file.stem, node=OmegaConf.load(file), package="_global_")
-
-    @hydra.main(version_base="1.3", config_path=str(ROOT / "conf"), config_name=command)
-    def job(config: DictConfig) -> float | None:
-        return _run_job(command, config)
-
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints a traceback itself, and exits
     try:
-        job()
+        if command == "report":
+            from pgolf.report.command import main as report
+
+            report(sys.argv[1:])
+        else:
+            _run_hydra(command)
     except (UserError, OSError, HydraException, OmegaConfBaseException) as error:
         sys.exit(f"Error: {_message(error)}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _usage() -> str:
+    summaries = [f"  {name:10}{summary}" for name, (summary, _) in COMMANDS.items()]
+    examples = [f"  pgolf {name} {examples[0]}" for name, (_, examples) in COMMANDS.items()]
+    more = "`pgolf COMMAND --help` lists a command's settings. `pgolf train` alone runs a small demo."
+    return "\n".join(["usage: pgolf COMMAND [key=value ...]", "", *summaries, "", "examples:", *examples, "", more])
+
+
+def _introduction(command: str) -> str:
+    summary, examples = COMMANDS[command]
+    usage = f"usage: pgolf {command} [-m] [group=choice ...] [key=value ...]"
+    shown = [f"  pgolf {command} {example}" for example in examples]
+    return "\n".join([usage, "", f"{summary.capitalize()}.", "", "examples:", *shown, ""])
+
+
+def _run_hydra(command: str) -> None:
+    for file in (ROOT / "multirun_sweeps").glob("*.yaml"):
+        ConfigStore.instance().store(group="sweep", name=file.stem, node=OmegaConf.load(file), package="_global_")
+    arguments, arms = sys.argv[1:], []
+
+    @hydra.main(version_base="1.3", config_path=str(ROOT / "conf"), config_name=command)
+    def job(config: DictConfig) -> float | None:
+        hydra_config = HydraConfig.get()
+        folder = Path(hydra_config.runtime.output_dir)
+        if hydra_config.mode == RunMode.MULTIRUN:
+            arms.append(folder)
+        with _recording(origin_of(hydra_config, command, arguments), folder):
+            return _run_job(command, config)
+
+    if _HELP & set(arguments):
+        print(_introduction(command))
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints a traceback itself, and exits
+    try:
+        job()
+    finally:
+        if arms:
+            _report_sweep(arms)
+
+
+@contextmanager
+def _recording(origin: Origin, folder: Path) -> Iterator[None]:
+    """Leave the run's origin in its folder, and its error if it fails. Another run's folder is left as it is."""
+    from pgolf.loading import CHECKPOINT
+
+    ours = os.environ.get("RANK", "0") == "0" and not any((folder / name).exists() for name in (RESULT, CHECKPOINT))
+    if ours:
+        origin.save(folder)
+    try:
+        yield
+    except Exception as error:
+        if ours:
+            replace(origin, error=_message(error) or type(error).__name__).save(folder)
+        raise
+
+
+def _report_sweep(arms: list[Path]) -> None:
+    from pgolf.report.command import report
+
+    try:
+        report(arms)
+    except UserError as error:  # raised, it would hide how the sweep itself ended
+        print(f"No report: {error}", file=sys.stderr)
 
 
 def _run_job(command: str, config: DictConfig) -> float | None:
@@ -61,7 +133,6 @@ def _run_job(command: str, config: DictConfig) -> float | None:
 
     from pgolf import pipeline, ranks
     from pgolf.config import Job
-    from pgolf.report.results import RESULT
 
     hydra_config = HydraConfig.get()
     sweeping = hydra_config.mode == RunMode.MULTIRUN

@@ -38,6 +38,7 @@ def test_each_arm_is_a_run_with_its_config_curve_and_score(corpus, tmp_path):
     for seed, folder in zip((1, 2), folders, strict=True):
         run, config, history, summary = offline_run(folder)
         assert (run.run_group, config["seed"], config["model"]["width"]) == ("seeds", seed, 32)
+        assert run.display_name == f"seed={seed}"
         assert [point["train/step"] for point in history] == [1, 3]
         assert summary["float/val_bpb"] == summary["val_bpb"] == result_of(folder)["val_bpb"]
         assert summary["partial"] == "first 2 of 12 documents"

@@ -1,1 +1,1 @@
-"""Results: the run folder, the closing table, and their mirror in W&B."""
+"""Results: the run folder, its mirror in W&B, and the report that compares runs."""

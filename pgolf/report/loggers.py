@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pgolf.progress import log
+from pgolf.report.origin import Origin
 from pgolf.settings import Settings
 
 
@@ -57,7 +58,7 @@ class _WandbMirror(Mirror):
         self.run = wandb.init(
             project=settings.project,
             entity=settings.entity,
-            name=settings.name or folder.name,
+            name=settings.name or Origin.read(folder).arm or folder.name,
             group=settings.group or (sweep.name if sweep else None),
             job_type=command,
             tags=settings.tags,

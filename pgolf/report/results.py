@@ -15,11 +15,9 @@ from pgolf import ranks
 from pgolf.files import write_atomically
 from pgolf.progress import log
 from pgolf.quant.artifact import CAP, within_cap
+from pgolf.report.layout import CURVES, DOCUMENTS, RESULT, TENSORS, VERSION
 from pgolf.report.loggers import Mirror
 from pgolf.scoring.score import Score
-
-RESULT, CURVES, DOCUMENTS, TENSORS = "result.json", "curves.jsonl", "documents.csv", "tensors.csv"
-VERSION = 1
 
 
 class Results:

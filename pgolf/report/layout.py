@@ -1,0 +1,27 @@
+"""The files of a run folder that hold its results, and how they are read back."""
+
+import csv
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from pgolf.errors import UserError
+
+RESULT, CURVES, DOCUMENTS, TENSORS = "result.json", "curves.jsonl", "documents.csv", "tensors.csv"
+CONFIG, ORIGIN, LOG = "config.yaml", "origin.json", "run.log"
+VERSION = 1  # of result.json
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[str]:
+    """The file's text, less any BOM. Whatever the caller then finds wrong with it is a UserError naming the file."""
+    try:
+        yield path.read_text("utf-8-sig")
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}") from None
+    except KeyError as error:
+        raise UserError(f"{path} cannot be read: it lacks {error}") from None
+    except (UserError, ValueError, TypeError, RecursionError, csv.Error, yaml.YAMLError) as error:
+        raise UserError(f"{path} cannot be read: {error}") from None

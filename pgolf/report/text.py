@@ -1,0 +1,105 @@
+"""A report for the terminal, as Markdown and as CSV. In each, a run's name is text and never markup."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import rich.table
+from rich import box
+from rich.console import Console
+
+from pgolf.report.comparison import Comparison, Row
+from pgolf.report.names import printable
+from pgolf.report.tables import Table, preface, tables
+
+_UNLIMITED = 10_000  # columns
+_NARROWEST_TEXT = 28  # columns to which names and marks may be folded: room for one key=value
+
+# An underscore between letters or digits is no emphasis, and most names have one.
+_MARKDOWN_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+]")
+
+
+def show(comparisons: Sequence[Comparison]) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    room = console.width if console.is_terminal else _UNLIMITED
+    for line in preface(comparisons):
+        console.print(f"\n{line}", soft_wrap=True)
+    for comparison in comparisons:
+        for table in tables(comparison):
+            console.print(f"\n{table.title}", style="bold", soft_wrap=True)
+            grid, console.width = _grid(table), max(room, _least_width(table))
+            console.print(grid)
+            for note in table.notes:
+                console.print(note, style="dim", soft_wrap=True)
+
+
+def _grid(table: Table) -> rich.table.Table:
+    grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for heading, numeric in zip(table.headings, table.numeric, strict=True):
+        grid.add_column(heading, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
+    for row in table.rows:
+        grid.add_row(*row)
+    return grid
+
+
+def _least_width(table: Table) -> int:
+    """In less, rich would cut digits off. It is better that the terminal wraps the lines."""
+    widths = (max(map(len, column)) for column in zip(table.headings, *table.rows, strict=True))
+    return sum(
+        2 + (w if numeric else min(w, _NARROWEST_TEXT)) for w, numeric in zip(widths, table.numeric, strict=True)
+    )
+
+
+def as_markdown(comparisons: Sequence[Comparison]) -> str:
+    def escaped(text: str) -> str:
+        return _MARKDOWN_MARKUP.sub(r"\\\g<0>", text)
+
+    blocks = preface(comparisons)
+    for comparison in comparisons:
+        for table in tables(comparison):
+            rule = ["--:" if numeric else ":--" for numeric in table.numeric]
+            body = [
+                [cell if numeric else escaped(cell) for cell, numeric in zip(row, table.numeric, strict=True)]
+                for row in table.rows
+            ]
+            lines = [f"| {' | '.join(cells)} |" for cells in (map(escaped, table.headings), rule, *body)]
+            blocks += [f"### {escaped(table.title)}", "\n".join(lines), *map(escaped, table.notes)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def as_csv(comparisons: Sequence[Comparison]) -> str:
+    """A row for each run, unrounded."""
+    stages = list(dict.fromkeys(stage for comparison in comparisons for stage in comparison.stages))
+    records = [_record(row, stages) for comparison in comparisons for row in comparison.rows]
+    text = io.StringIO()
+    lines = [list(records[0]), *(record.values() for record in records)]
+    csv.writer(text, lineterminator="\n").writerows(map(_no_formula, line) for line in lines)
+    return text.getvalue()
+
+
+def _record(row: Row, stages: list[str]) -> dict[str, Any]:
+    run, final = row.run, row.run.final
+    return {
+        "run": row.name,
+        "folder": str(run.folder),
+        "seed": run.seed,
+        "val_fingerprint": run.result.val_fingerprint,
+        "partial": run.result.partial,
+        **{f"{stage}_bpb": run.scores.get(stage) for stage in stages},
+        "val_bpb": final and final.val_bpb,
+        "val_loss": final and final.val_loss,
+        "gap_mbpb": row.gap and row.gap.mbpb,
+        "gap_margin_mbpb": row.gap and row.gap.margin,
+        "artifact_bytes": run.result.artifact_bytes,
+        "baseline": row.is_baseline,
+        "difference_mbpb": row.difference and row.difference.mbpb,
+        "difference_margin_mbpb": row.difference and row.difference.margin,
+        "marks": ", ".join(run.marks),
+    }
+
+
+def _no_formula(cell: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe leads it."""
+    return re.sub(r"^(?=\s*[-=+@])", "'", printable(cell)) if isinstance(cell, str) else cell
