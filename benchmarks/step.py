@@ -12,20 +12,16 @@ from collections import Counter
 from dataclasses import replace
 
 import torch
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
+from recipes import configured, random_model, random_tokens
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from pgolf.config import Job
-from pgolf.model.language_model import LanguageModel
-from pgolf.registry import ROOT
 from pgolf.training.loop import Stepper
 
 # The first kind with a word in a kernel's name takes it.
 KINDS = {
     "compiled elementwise": ("triton_poi", "triton_red", "triton_per"),
-    "attention": ("sdpa", "flash", "fmha", "cudnn"),
+    "attention": ("segment_attention", "sdpa", "flash", "fmha", "cudnn"),
     "MLP products with activation": ("product_kernel",),
     "other products": ("nvjet", "gemm", "cutlass", "splitK"),
     "loss": ("loss_kernel",),
@@ -59,20 +55,16 @@ def kernel_times(work, repeats=3):
     return times, calls
 
 
-def prepare(overrides, window):
-    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
-        settings = OmegaConf.to_container(compose("train", ["experiment=hybrid7_minute", "out=.", *overrides]))
-    config = Job("train", settings, [], None, []).build()
-    schedule = replace(config.train, window=window)
-    torch.manual_seed(0)
-    model = LanguageModel(config.model)
-    for matrix in model.matrices().values():
-        torch.nn.init.normal_(matrix.weight, std=0.03)  # products with zeros run faster than real ones
+def prepare(overrides, window=None):
+    config = configured(overrides)
+    schedule, model = replace(config.train, window=window or config.train.window), random_model(config.model)
     began = time.perf_counter()
     stepper = Stepper(model, schedule, config.optim, config.runtime)
     stepper.warm_up()
-    print(f"\nwindow {window}, {model.kernel_names(config.runtime)}: warm-up {time.perf_counter() - began:.0f} s")
-    return stepper, torch.randint(config.model.vocab_size, (schedule.rows(1), window + 1), device="cuda")
+    print(
+        f"\nwindow {schedule.window}, {model.kernel_names(config.runtime)}: warm-up {time.perf_counter() - began:.0f} s"
+    )
+    return stepper, random_tokens(config.model, (schedule.rows(1), schedule.window + 1)).cuda()
 
 
 def report(stepper, batch, kernels):
@@ -82,6 +74,7 @@ def report(stepper, batch, kernels):
     torch.cuda.reset_peak_memory_stats()
     whole, passes = milliseconds(step), milliseconds(lambda: stepper.accumulate(batch))
     rate, memory = batch[:, 1:].numel() / whole / 1000, torch.cuda.max_memory_allocated() / 2**30
+    print(f"{len(stepper.weights.model.visits)} visits: ", end="")
     print(f"step {whole:.1f} ms ({rate:.2f} M tokens/s), forward and backward {passes:.1f} ms, peak {memory:.1f} GiB")
     times, calls = kernel_times(step)
     kinds = Counter()
@@ -95,9 +88,13 @@ def report(stepper, batch, kernels):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--windows", type=int, nargs="+", default=[4096])
+    parser.add_argument("--windows", type=int, nargs="+", default=[None])
     parser.add_argument("--kernels", type=int, default=0, help="list this many of the slowest kernels")
     arguments, overrides = parser.parse_known_args()
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for window in arguments.windows:
-        report(*prepare(overrides, window), arguments.kernels)
+        stepper, batch = prepare(overrides, window)
+        for looping in (False, True) if stepper.weights.model.architecture.loop else (False,):
+            stepper.loop(looping)
+            report(stepper, batch, arguments.kernels)
+        del stepper

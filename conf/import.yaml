@@ -2,7 +2,7 @@ defaults:
   - common
   - data: text
   - model: hybrid7
-  - train: hybrid7  # only train.window is stored
+  - train: ${model}  # only train.window is stored; give train= for a model of your own
   - _self_
   - override hydra/job_logging: none
 

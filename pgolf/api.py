@@ -40,7 +40,8 @@ def quantize(
     path, runtime, tokenizer = Path(path), Runtime(device), _tokenizer(checkpoint)
     beside = path.with_name(TOKENIZER)
     require(not beside.exists() or beside.read_bytes() == tokenizer.model, f"{beside} is another model's tokenizer")
-    source = Calibration(calibration, sequences, checkpoint.window, temperature=0.8)
+    window = min(filter(None, [checkpoint.window, checkpoint.model.architecture.segment]))
+    source = Calibration(calibration, sequences, window, temperature=0.8)
     quant = Waterfill(max_bytes, source)
     training = checkpoint.data.tokens("train", tokenizer, _cache()) if quant.reads_training_text else None
     statistics = quant.measure(checkpoint.model, source.text(checkpoint.model, training, runtime, seed), runtime, seed)

@@ -16,7 +16,8 @@ from pgolf.data.sources import Source
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError, require
 from pgolf.files import fingerprint, write_atomically
-from pgolf.model.language_model import Architecture, LanguageModel
+from pgolf.model.architecture import Architecture
+from pgolf.model.language_model import LanguageModel
 from pgolf.registry import from_stored, to_stored
 
 VERSION = 1
@@ -112,6 +113,8 @@ def fill(model: LanguageModel, weights: dict[str, Tensor]) -> LanguageModel:
 def check_vocabulary(architecture: Architecture, tokenizer: Tokenizer) -> None:
     size = architecture.vocab_size or tokenizer.size
     require(tokenizer.size <= size, f"the tokenizer has {tokenizer.size} pieces, but model.vocab_size is {size}")
+    if architecture.smear or architecture.segment:
+        require(architecture.bos == tokenizer.bos, f"the tokenizer's BOS is {tokenizer.bos}; set model.bos to that")
 
 
 def check_version(found: int, newest: int) -> None:

@@ -1,5 +1,6 @@
 """From a composed config to components. Hydra ends here."""
 
+import re
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -13,23 +14,26 @@ from omegaconf.errors import OmegaConfBaseException
 from pgolf.checkpoint import Checkpoint
 from pgolf.data.sources import Source
 from pgolf.errors import UserError, require
-from pgolf.model.language_model import Architecture
+from pgolf.model.architecture import Architecture
 from pgolf.quant.quantizer import Quantizer
 from pgolf.registry import to_config
 from pgolf.report.loggers import Wandb
 from pgolf.runtime import Runtime
-from pgolf.scoring.adaptation import ChunkTraining
+from pgolf.scoring.blends import Blend
 from pgolf.scoring.contexts import Context
+from pgolf.scoring.learner import Adaptation
 from pgolf.settings import Count, Natural, Settings
 from pgolf.training.optimizers import MuonAdam
 from pgolf.training.schedule import Schedule
 
 # ${unless:${a},b} is b while a is null, and null once a is set.
 OmegaConf.register_new_resolver("unless", lambda given, value: value if given is None else None, replace=True)
+OmegaConf.register_new_resolver("share", lambda whole, share: max(1, round(whole * share)), replace=True)
+OmegaConf.register_new_resolver("least", lambda *values: min(filter(None, values)), replace=True)
 
-_GROUPS = "data", "model", "optim", "train", "quant", "eval", "ttt", "logger"
+_GROUPS = "data", "model", "optim", "train", "quant", "eval", "ttt", "blend", "logger"
 _RUNTIME = [field.name for field in fields(Runtime)]
-_KEYS = {*_GROUPS, *_RUNTIME, "blend", "checkpoint", "out", "nproc", "seed", "cache"}
+_KEYS = {*_GROUPS, *_RUNTIME, "checkpoint", "out", "nproc", "seed", "cache"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,8 @@ class Config(Settings):
     train: Schedule
     quant: Quantizer | None
     eval: Context | None
-    ttt: ChunkTraining | None
+    ttt: Adaptation | None
+    blend: Blend | None
     logger: Wandb | None
     runtime: Runtime
     seed: int
@@ -103,9 +108,8 @@ class Job:
             plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         except OmegaConfBaseException as error:
             raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-        for key in plain.keys() - _KEYS - {key for key in plain if key.startswith("_")}:
-            raise UserError(f"{key} is not a setting; one of your own, for interpolation, must start with _")
-        require(not plain.get("blend"), "blend=none is the only blend")
+        for key in plain.keys() - _KEYS:  # one of the user's own is fine if something reads it, or another arm may
+            require(self.sweep or re.search(rf"[{{:]{re.escape(key)}\b", str(self.settings)), f"{key} is not a setting")
         components = {group: _instantiate(group, plain.get(group)) for group in _GROUPS}
         launch = self.launch
         cache = Path(launch.cache).expanduser()

@@ -50,13 +50,14 @@ def _run_stages(job: Job) -> None:
     with _stages(job, config, checkpoint.model) as stages:
         if tokens and config.optim:
             checkpoint = stages.train(checkpoint, tokens, config.train, config.optim)
-        first = "float" if checkpoint.artifact_bytes is None else "source" if config.quant else "quantized"
-        stages.score(first, checkpoint, text, config.eval)
+        name = "float" if checkpoint.artifact_bytes is None else "source" if config.quant else "quantized"
         if config.quant:
-            checkpoint = stages.quantize(checkpoint, config.quant, tokens)
-            stages.score("quantized", checkpoint, text, config.eval)
+            stages.score(name, checkpoint, text, config.eval)
+            name, checkpoint = "quantized", stages.quantize(checkpoint, config.quant, tokens)
         if config.ttt:
-            stages.score("ttt", checkpoint, text, config.eval, config.ttt)
+            stages.score(name, checkpoint, text, config.eval)
+            name = "ttt"
+        stages.score(name, checkpoint, text, config.eval, config.ttt, config.blend)
 
 
 def _new_model(job: Job) -> tuple[Config, Checkpoint]:
@@ -91,9 +92,10 @@ def _import(job: Job) -> None:
 
 
 def _check(config: Config, model: LanguageModel) -> None:
-    for component in (config.quant, config.ttt):
-        if component:
-            component.check_model(model)
+    if config.quant:
+        config.quant.check_model(model)
+    if config.ttt and config.eval:
+        config.ttt.check_with(model, config.eval)
     model.kernel_names(config.runtime)
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pgolf.checkpoint import fill, outline, refusing
 from pgolf.errors import require
-from pgolf.model.language_model import Architecture, LanguageModel
+from pgolf.model.architecture import Architecture
+from pgolf.model.language_model import LanguageModel
 
 _RENAMES = {
     r"^(module\.|_orig_mod\.)+": "",

@@ -43,8 +43,9 @@ class Runtime(Settings):
         return self.cuda if self.compile == "auto" else self.compile
 
     def rows(self, window: int) -> int:
-        """How many windows to run at once outside training."""
-        return max(1, (65_536 if self.cuda else 4_096) // window)
+        """How many windows to run at once outside training: 131,072 tokens on a GPU of 80 GB."""
+        memory = torch.cuda.get_device_properties(self.torch_device).total_memory if self.cuda else 0
+        return max(1, max(4096, 1 << (memory // 500_000).bit_length() >> 1) // window)
 
     def synchronize(self) -> None:
         if self.cuda:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -21,9 +22,10 @@ from pgolf.quant.calibration import Statistics
 from pgolf.quant.quantizer import Quantizer, tensor_report
 from pgolf.report.results import Results
 from pgolf.runtime import Runtime
-from pgolf.scoring.adaptation import ChunkTraining
+from pgolf.scoring.blends import Blend, blended
 from pgolf.scoring.contexts import Context
-from pgolf.scoring.score import Validation
+from pgolf.scoring.learner import Adaptation
+from pgolf.scoring.score import Score, Validation
 from pgolf.scoring.scorer import Scorer
 from pgolf.training.loop import train
 from pgolf.training.optimizers import MuonAdam
@@ -89,22 +91,37 @@ class Stages:
         return decoded
 
     def score(
-        self, name: str, checkpoint: Checkpoint, text: Validation, context: Context, ttt: ChunkTraining | None = None
+        self,
+        name: str,
+        checkpoint: Checkpoint,
+        text: Validation,
+        context: Context,
+        ttt: Adaptation | None = None,
+        blend: Blend | None = None,
     ) -> None:
-        began = time.perf_counter()
+        """With a blend, that is a stage of its own after this one."""
+        began, device = time.perf_counter(), self.runtime.torch_device
+        tokens = torch.from_numpy(text.tokens.astype(np.int64)).to(device)
 
         def run() -> dict[str, Tensor]:
-            scorer = Scorer(checkpoint.model, text, context, ttt, self.runtime)
+            hints = blend.hints(tokens) if blend else None
+            scorer = Scorer(checkpoint.model, text, context, ttt, self.runtime, hints)
             self.results.note(order="strict" if scorer.strictly_ordered else "customary")
-            return {"nats": scorer.run()}
+            return {"nats": scorer.run()} | ({} if hints is None else {"hint_nats": scorer.hint_nats()})
 
         self.results.note(order="strict", val_fingerprint=text.fingerprint)
-        nats = (run() if ttt else self._shared("score", checkpoint.model, (text.fingerprint, context), run))["nats"]
+        scored = run() if ttt else self._shared("score", checkpoint.model, (text.fingerprint, context, blend), run)
+        self._close(name, text.score(scored["nats"].numpy()), began, checkpoint)
+        if blend:
+            on_device = {key: nats.to(device) for key, nats in scored.items()}
+            vocab_size = checkpoint.model.embed.num_embeddings
+            nats = blended(blend, tokens, on_device["nats"], on_device.get("hint_nats"), vocab_size)
+            self._close("blend", text.score(nats.cpu().numpy()), self._stage_began, checkpoint)
+
+    def _close(self, name: str, score: Score, scoring_began: float, checkpoint: Checkpoint) -> None:
         now = time.perf_counter()
-        self.results.stage(
-            name, text.score(nats.numpy()), now - self._stage_began, now - began, checkpoint.artifact_bytes
-        )
-        self._stage_began = now
+        self.results.stage(name, score, now - self._stage_began, now - scoring_began, checkpoint.artifact_bytes)
+        self._stage_began = time.perf_counter()
 
     def _shared(
         self, what: str, model: LanguageModel, key: tuple, compute: Callable[[], dict[str, Tensor]]

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from tiny import TINY, command, configured, documents, result_of, table_of, write_jsonl
 
 import pgolf
+from pgolf.checkpoint import outline
 from pgolf.data.shards import write_shards
 from pgolf.loading import load_checkpoint
 from pgolf.registry import ROOT
@@ -192,6 +193,24 @@ def test_quant13_is_one_command_and_shares_its_work(trained, tmp_path, monkeypat
     logs = "".join(path.read_text() for path in tmp_path.glob("*/run.log"))
     assert logs.count("Reusing the score") >= 12  # more where only the coder differs
     assert logs.count("Reusing the calibration") == 7
+
+
+def test_ttt15_is_one_command_with_one_score_to_compare_against(trained, tmp_path):
+    command("eval", f"checkpoint={trained}", "sweep=ttt15", "chunk_windows=8", out=tmp_path)
+    arms = [scores(result_of(path.parent)) for path in tmp_path.glob("*/result.json")]
+    assert len({arm["ttt"] for arm in arms}) == 15
+    assert len({arm["quantized"] for arm in arms}) == 1
+
+
+@pytest.mark.parametrize("sweep", sorted(file.stem for file in (ROOT / "multirun_sweeps").glob("*.yaml")))
+def test_every_arm_of_every_sweep_builds(sweep, tmp_path, monkeypatch):
+    arms = []
+    monkeypatch.setattr("pgolf.pipeline.run", lambda job: arms.append(job.build()))
+    command("train", "experiment=hybrid7_minute", f"sweep={sweep}", out=tmp_path)
+    assert len({str(arm.plain | {"out": None}) for arm in arms}) == len(arms) > 1
+    for arm in arms:
+        assert arm.train.rows(8) > 0
+        assert outline(arm.model).kernel_names(arm.runtime)
 
 
 def test_a_failed_arm_costs_no_other(trained, tmp_path):

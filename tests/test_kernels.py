@@ -1,4 +1,4 @@
-"""The loss, MLP and trellis kernels against their references: on a GPU, or in Triton's interpreter."""
+"""The attention, loss, MLP and trellis kernels against their references: on a GPU, or in Triton's interpreter."""
 
 import os
 import subprocess
@@ -11,12 +11,15 @@ pytest.importorskip("triton")
 
 from offline_triton import compiling_for
 
+from pgolf.kernels.attention import segment_attention
+from pgolf.kernels.attention.fused import fused_segment_attention
 from pgolf.kernels.loss import plain_loss
 from pgolf.kernels.loss.fused import fused_loss
 from pgolf.kernels.mlp import plain_mlp
 from pgolf.kernels.mlp.fused import fused_mlp
 from pgolf.kernels.trellis import best_path
 from pgolf.kernels.trellis.fused import fused_best_path
+from pgolf.model.inlet import positions_in_documents
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter's bfloat16 products are wrong, so float16 stands in.
@@ -69,6 +72,14 @@ def test_fused_mlp_is_as_accurate_as_the_plain_one(rows, width, hidden, slope):
 
 
 @runs_kernels
+@pytest.mark.parametrize(("queries", "keys", "size", "span"), [(1, 5, 16, 9), (150, 150, 32, 70), (48, 141, 64, 100)])
+def test_fused_segment_attention_is_as_accurate_as_the_plain_one(queries, keys, size, span):
+    tensors = [torch.randn(2, *shape, size) for shape in [(4, queries), (2, keys), (2, keys)]]
+    reach = positions_in_documents(torch.rand(2, queries, device=DEVICE) < 0.02, keys - queries) % span
+    assert errors(fused_segment_attention, segment_attention, tensors, HALF, reach, span).max() < torch.finfo(HALF).eps
+
+
+@runs_kernels
 @pytest.mark.parametrize("length", [1, 7, 128, 131])
 def test_fused_viterbi_finds_the_reference_path(length):
     targets = 5 * torch.randn(2, length, device=DEVICE)
@@ -90,9 +101,11 @@ def test_kernels_compile_for_hopper():
         y = fused_mlp(x.requires_grad_(), up, down, 0.5)
         fused_loss(x, torch.empty(8192, 512, dtype=torch.bfloat16), torch.zeros(256, dtype=torch.int64), 30, 1)
         fused_best_path(torch.empty(2, 300))
+        heads = x.view(1, 256, 8, 64).transpose(1, 2)
+        attended = fused_segment_attention(heads, heads[:, :4], heads[:, 4:], torch.zeros(1, 256).long(), 2048)
     with compiling_for(90) as backward:
-        y.sum().backward()
-    assert set(forward) == {"product_kernel", "loss_kernel", "viterbi_kernel"}
+        (y.sum() + attended.sum()).backward()
+    assert (len(forward), len(backward)) == (4, 3)
     for kernels in (forward, backward):
         assert "wgmma" in kernels["product_kernel"].asm["ptx"]
         assert all(kernel.metadata.shared <= 227 * 1024 for kernel in kernels.values())

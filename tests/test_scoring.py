@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import CPU, configured, on_ranks, random_model, random_text
+from tiny import CPU, LOOPED, configured, on_ranks, random_model, random_text
 
 from pgolf import ranks
 from pgolf.errors import UserError
@@ -20,9 +20,12 @@ MODES = {
     "sliding": ["eval=sliding", "eval.stride=24"],
     "one lane": ["eval=stateful_overlap", "eval.lanes=1"],
     "three lanes": ["eval=stateful_overlap", "eval.lanes=3"],
+    "stream": ["eval=stream", "eval.lanes=1"],
+    "two streams": ["eval=stream", "eval.lanes=2"],
 }
 CONTEXTS = {name: configured("train.window=64", *overrides).eval for name, overrides in MODES.items()}
 TTT = replace(configured().ttt, windows=4, lr=0.1)
+SLOT = replace(configured("ttt=slot").ttt, lr=0.05)
 every_context = pytest.mark.parametrize("context", CONTEXTS.values(), ids=CONTEXTS)
 
 
@@ -41,7 +44,7 @@ def in_one_pass(model, tokens, temperature=1.0):
 def test_every_target_is_planned_once(context, targets, window):
     plan = replace(context, window=window).plan(targets)
     assert sorted(position for w in plan for position in range(w.first, w.end)) == list(range(targets))
-    assert all(0 <= w.start <= w.first and w.end - w.start <= window for w in plan)
+    assert all(0 <= w.start <= w.first and w.end - w.start <= 2 * window for w in plan)
 
 
 def test_a_plan_that_drops_the_last_window_is_refused():
@@ -75,6 +78,54 @@ def test_stateful_overlap_shows_attention_the_overlap_again():
     torch.testing.assert_close(nats_of(model, text, CONTEXTS["three lanes"]), sliding)
 
 
+@pytest.mark.parametrize("settings", [(), LOOPED], ids=["hybrid", "looped"])
+def test_a_stream_is_one_pass_with_sliding_attention(settings):
+    model, text = random_model(*settings), random_text(400)
+    tokens = torch.from_numpy(text.tokens.astype(np.int64))[None]
+    expected = model.nats(model(tokens[:, :-1], span=24 if settings else 64)[0], tokens[:, 1:])[0]
+    torch.testing.assert_close(nats_of(model, text, CONTEXTS["stream"]), expected, atol=1e-4, rtol=0)
+
+
+def test_a_stream_gives_every_target_a_whole_window_in_every_lane():
+    model, text = random_model("model.layers=A"), random_text(400)
+    sliding = nats_of(model, text, replace(CONTEXTS["sliding"], stride=1))
+    torch.testing.assert_close(nats_of(model, text, CONTEXTS["two streams"]), sliding, atol=1e-4, rtol=0)
+
+
+def test_imagined_text_warms_the_start_of_each_lane():
+    model, text, context = random_model(), random_text(300), replace(CONTEXTS["three lanes"], imagined=20)
+    warmed = nats_of(model, text, context)
+    assert warmed[0] != nats_of(model, text, CONTEXTS["three lanes"])[0]
+    torch.testing.assert_close(warmed, nats_of(model, text, replace(context, batch=1)))
+
+
+def test_slot_helps_on_repetitive_text_and_sees_no_target():
+    model, text = random_model(), random_text(300)
+    text.tokens[1:] = 7 + np.arange(299) % 3
+    changed = replace(text, tokens=np.concatenate([text.tokens[:200], random_text(100).tokens]))
+    plain, fitted = (nats_of(model, text, CONTEXTS["three lanes"], ttt) for ttt in (None, SLOT))
+    assert torch.equal(fitted[:64], plain[:64])
+    assert (fitted[64:] < plain[64:]).all()
+    assert torch.equal(nats_of(model, changed, CONTEXTS["three lanes"], SLOT)[:199], fitted[:199])
+    for name in ("windows", "stream"):
+        with pytest.raises(UserError, match="overlap"):
+            SLOT.check_with(model, CONTEXTS[name])
+
+
+def test_window_training_learns_from_the_tail_alone():
+    model, text = random_model(), random_text(129)
+    nats = nats_of(model, text, CONTEXTS["windows"], replace(configured("ttt=window").ttt, lr=0.1))
+    in_one_pass(model, text.tokens[:65])[48:].mean().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    torch.testing.assert_close(nats[64:], in_one_pass(model, text.tokens[64:]))
+
+
+def test_hints_are_scored_by_the_pass_that_scores_targets():
+    model, text = random_model(), random_text(400)
+    scorer = Scorer(model, text, CONTEXTS["three lanes"], TTT, CPU, torch.from_numpy(text.tokens[1:].astype(np.int64)))
+    assert torch.equal(scorer.run(), scorer.hint_nats())
+
+
 @every_context
 @pytest.mark.parametrize("ttt", [None, replace(TTT, epochs=2)])
 def test_the_batch_size_changes_nothing(context, ttt):
@@ -102,8 +153,8 @@ def test_later_text_changes_no_earlier_score(context):
     model, text = random_model(), random_text(600)
     scorer = Scorer(model, text, context, TTT, CPU)
     assert scorer.strictly_ordered == (getattr(context, "lanes", 1) == 1)
-    changed = replace(text, tokens=np.concatenate([text.tokens[:450], random_text(150, seed=1).tokens]))
-    causal = torch.equal(scorer.run()[:449], nats_of(model, changed, context, TTT)[:449])
+    changed = replace(text, tokens=np.concatenate([text.tokens[:410], random_text(190, seed=1).tokens]))
+    causal = torch.equal(scorer.run()[:409], nats_of(model, changed, context, TTT)[:409])
     assert causal == scorer.strictly_ordered
 
 
@@ -123,7 +174,7 @@ def test_frozen_layers_stay_as_they_are():
     model = random_model()
     scorer = Scorer(model, random_text(600), CONTEXTS["windows"], replace(TTT, frozen_layers=2), CPU)
     scorer.run()
-    layers = zip(model.layers, scorer.model.layers, strict=True)
+    layers = zip(model.layers, scorer.learner.model.layers, strict=True)
     assert [torch.equal(a.mlp.up.weight, b.mlp.up.weight) for a, b in layers] == [True, True, False]
 
 

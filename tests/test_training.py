@@ -142,6 +142,15 @@ def test_compiled_training_matches_eager_through_qat_with_no_new_graph(tmp_path,
     assert abs(eager[3] - unrounded[3]) > 5e-3
 
 
+def test_tbptt_carries_each_rows_state_along_its_own_stream(tmp_path):
+    model, stream, curve = random_model("model.layers=MM"), stream_of(TOKENS, tmp_path), []
+    schedule = replace(SCHEDULE, tbptt=True, steps=3, log_every=1, micro_batch_tokens=192, qat_below=0)
+    train(model, stream, schedule, replace(OPTIM, matrix_lr=0, embedding_lr=0, scalar_lr=0), CPU, curve.append)
+    rows = torch.from_numpy(TOKENS).view(8, -1)[:, : 3 * 64 + 1]
+    expected = model.nats(model(rows[:, :-1])[0], rows[:, 1:]).view(8, 3, 64).mean((0, 2))
+    assert [point["loss"] for point in curve] == pytest.approx(expected.tolist(), abs=1e-5)
+
+
 def test_a_non_finite_loss_stops_the_run(tmp_path):
     with pytest.raises(UserError, match=r"the loss is nan at step \d"):
         fit(tmp_path, replace(OPTIM, matrix_lr=1e38))

@@ -25,6 +25,8 @@ from pgolf.scoring.score import Validation
 CPU = Runtime(device="cpu")
 VOCABULARY = 400
 MODEL = [f"model.vocab_size={VOCABULARY}", "model.width=32", "model.mixers.M.head_size=16"]
+LOOPED = ["model=recurrent11", "model.layers=AAAA", "model.loop=[1,1]", "model.lanes_from=2", "model.segment=24"]
+LOOPED += ["model.mixers.A={heads:2,kv_heads:1,rope_channels:4}"]
 TINY = [*MODEL, "train.window=64", "train.batch_tokens=512", "train.steps=30", "device=cpu"]
 
 

@@ -4,3 +4,6 @@ kv_heads: 4
 rope_base: 10000
 query_gain: 1.5  # its initial value
 value_silu: true
+rope_channels: null  # of each head; null for all
+exclude_self: false  # XSA
+gate_scale: null     # turns on the sparse gate, and scales its logit

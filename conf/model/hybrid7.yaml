@@ -3,7 +3,7 @@ defaults:
   - /mixer@mixers.M: mamba3
   - /mixer@mixers.A: attention
   - _self_
-_target_: pgolf.model.language_model.Architecture
+_target_: pgolf.model.architecture.Architecture
 vocab_size: 8192  # null follows the tokenizer
 width: 512
 layers: MMAMMAM   # a letter for each layer, from mixers
@@ -12,3 +12,12 @@ mlp_slope: 0.5    # of the leaky ReLU, before it is squared
 skips: 2          # U-Net skips in use, innermost first; null for all
 softcap: 30
 embedding_std: 0.005
+init: orthogonal    # or uniform, PyTorch's own
+bos: 1              # the token that starts a document
+segment: null       # keeps attention inside documents, which are cut every so many tokens
+smear: false        # SmearGate
+depth_scale: false  # divides layer i's normalised inputs by sqrt(i + 1)
+gated_skips: false
+loop: null          # [first, last] of the layers that run loop_passes times
+loop_passes: 3
+lanes_from: null    # two residual lanes from this layer on

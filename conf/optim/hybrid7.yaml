@@ -1,8 +1,11 @@
 _target_: pgolf.training.optimizers.MuonAdam
 matrix_lr: 0.025      # Muon
-embedding_lr: 0.05    # Adam
-scalar_lr: 0.02       # Adam
-weight_decay: 0.04    # Muon's matrices only
+embedding_lr: 0.05    # AdamW
+scalar_lr: 0.02       # AdamW
+weight_decay: 0.04    # Muon's
+embedding_decay: 0
+scalar_decay: 0
+clip: null            # the joint norm of all gradients
 momentum_start: 0.85
 momentum: 0.99
 momentum_steps: 500   # over which it rises from one to the other

@@ -6,8 +6,11 @@ steps: null                 # the run ends at steps or at seconds, whichever com
 seconds: 600
 warmdown_steps: 2600        # the rate falls to 0 over the shorter of these steps
 warmdown_share: 1.0         # and this share of the run
+min_rate: 0                 # but no further than this
+loop_from: 0.35             # the share of the run after which a model's layer loop turns on
 ema_decay: 0.997            # null for none
 qat_below: 0.15             # round the weights once the rate is under this; 0 for never
 qat_bits: 6
 qat_embedding_bits: 8
+tbptt: false                # each row follows a stream of its own, and keeps its recurrent state
 log_every: 100

@@ -1,6 +1,7 @@
 # Score a chunk of windows, then step on its mean loss.
-_target_: pgolf.scoring.adaptation.ChunkTraining
+_target_: pgolf.scoring.chunk_training.ChunkTraining
 windows: 32
+tail: 1.0           # the share of each window's targets, the last, to learn from
 lr: 0.01
 optimizer: sgd      # or adamw
 momentum: 0.9

@@ -12,13 +12,20 @@ from pgolf import ranks
 from pgolf.data.shards import TokenStream
 
 
-def batches(stream: TokenStream, rows: int, window: int, device: torch.device) -> Generator[Tensor, None, None]:
-    """This rank's share of each step's rows, as (share, window + 1) tokens. The next is read while one is in use."""
+def batches(
+    stream: TokenStream, rows: int, window: int, device: torch.device, streams: bool = False
+) -> Generator[Tensor, None, None]:
+    """This rank's share of each step's rows, as (share, window + 1) tokens. The next is read while one is in use.
+
+    Rows follow one another through the text, unless `streams`: then each goes on from where it was in the last step.
+    """
     mine = ranks.share(rows)
 
     def read(step: int) -> Tensor:
-        tokens = stream.read((step * rows + mine.start) * window, len(mine) * window + 1)
-        batch = torch.from_numpy(tokens.astype(np.int64)).unfold(0, window + 1, window).contiguous()
+        starts = [
+            row * (len(stream) // rows) + step * window if streams else (step * rows + row) * window for row in mine
+        ]
+        batch = torch.from_numpy(np.array([stream.read(start, window + 1) for start in starts], np.int64))
         if device.type != "cuda":
             return batch
         with torch.cuda.device(device):  # a new thread starts on device 0

@@ -9,22 +9,26 @@ from torch import Tensor
 EPS = 2.0**-23
 
 
-def normalise(x: Tensor) -> Tensor:
-    return FromOutput.apply(x) if torch.compiler.is_compiling() else F.rms_norm(x, [x.shape[-1]], eps=EPS)
+def normalise(x: Tensor, gain: float = 1.0) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _FromOutput.apply(x, gain)
+    y = F.rms_norm(x, [x.shape[-1]], eps=EPS)
+    return y if gain == 1 else y * gain
 
 
-class FromOutput(torch.autograd.Function):
+class _FromOutput(torch.autograd.Function):
     """Differentiates from the output, which the next product keeps anyway, so that the input need not be kept too."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        factor = torch.rsqrt(x.float().square().mean(-1, keepdim=True) + EPS)
+    def forward(ctx: Any, x: Tensor, gain: float) -> Tensor:
+        factor = gain * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + EPS)
         # In float32 a plain cast is an alias, and torch 2.11 compiles such an output to a gradient of zero.
         y = (x * factor).to(x.dtype, copy=True)
         ctx.save_for_backward(y, factor)
+        ctx.gain = gain
         return y
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> Tensor:
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None]:
         y, factor = ctx.saved_tensors
-        return (factor * (d_y - y * (d_y.float() * y).mean(-1, keepdim=True))).to(y.dtype)
+        return (factor * (d_y - y * ((d_y.float() * y).mean(-1, keepdim=True) / ctx.gain**2))).to(y.dtype), None

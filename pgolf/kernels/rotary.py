@@ -8,16 +8,17 @@ from torch import Tensor
 # cached either: a cache could outlive the grad mode that it was made in.
 @torch.library.custom_op("pgolf::rotation", mutates_args=())
 def rotation(positions: Tensor, channels: int, rotating: int, base: float) -> Tensor:
-    """Cosines, and sines signed for each half of a pair: (2, time, 1, channels / R, 2, R/2)."""
-    frequency = positions.new_zeros(channels // rotating, 1, rotating // 2, dtype=torch.float32)
-    frequency[0] = base ** (torch.arange(0, rotating, 2, device=positions.device) / -rotating)
-    angle = positions[:, None, None, None, None] * torch.cat([frequency, -frequency], 1)
-    return torch.stack([angle.cos(), angle.sin()])
+    """Cosines, and sines signed for each half of a pair: (2, batch, time, 1, channels / R, 2, R/2)."""
+    # Float64, since a packed row has positions near 100,000.
+    frequency = positions.new_zeros(channels // rotating, 1, rotating // 2, dtype=torch.float64)
+    frequency[0] = base ** (torch.arange(0, rotating, 2, dtype=torch.float64, device=positions.device) / -rotating)
+    angle = positions[..., None, None, None, None] * torch.cat([frequency, -frequency], 1)
+    return torch.stack([angle.cos(), angle.sin()]).float()
 
 
 @rotation.register_fake
 def _(positions: Tensor, channels: int, rotating: int, base: float) -> Tensor:
-    return positions.new_empty(2, positions.shape[0], 1, channels // rotating, 2, rotating // 2, dtype=torch.float32)
+    return positions.new_empty(2, *positions.shape, 1, channels // rotating, 2, rotating // 2, dtype=torch.float32)
 
 
 def rotate(x: Tensor, table: Tensor) -> Tensor:

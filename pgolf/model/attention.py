@@ -8,44 +8,44 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pgolf.errors import require
-from pgolf.kernels.attention import causal_attention, masked_attention
+from pgolf.kernels.attention import causal_attention, load_segment_attention, masked_attention, segment_attention
 from pgolf.kernels.norm import normalise
 from pgolf.kernels.rotary import rotate, rotation
+from pgolf.model.inlet import GATE_CHANNELS, Segments, small_gate
 from pgolf.model.parts import Matrix, Mixer, MixerSettings, Size
+from pgolf.runtime import Runtime
 from pgolf.settings import Positive
 
 
 @dataclass(frozen=True)
 class Attention(MixerSettings):
     component = "attention"
+    recurrent = False
 
     heads: Size
     kv_heads: Size
     rope_base: Positive
     query_gain: float
     value_silu: bool
+    rope_channels: Size | None = None  # None: all of a head's
+    exclude_self: bool = False  # XSA: remove from a head's output the direction of the token's own value
+    gate_scale: Positive | None = None  # γ of the sparse gate on each head; None: no gate
 
     def check(self) -> None:
         require(self.heads % self.kv_heads == 0, f"kv_heads={self.kv_heads} must divide heads={self.heads}")
 
     def build(self, width: int) -> "AttentionMixer":
         require(width % (2 * self.heads) == 0, f"attention: width={width} must be a multiple of 2 × {self.heads} heads")
+        size, rotating = width // self.heads, self.rope_channels or 2
+        require(rotating % 2 == size % rotating == 0, f"attention: rope_channels must be even, and divide {size}")
+        require(not self.gate_scale or width >= GATE_CHANNELS, f"attention: the gate needs a width of {GATE_CHANNELS}")
         return AttentionMixer(width, self)
 
 
 class KeyValues(NamedTuple):
-    """The keys and values so far, each (batch, kv_heads, time, channels)."""
-
-    keys: Tensor
+    keys: Tensor  # (batch, kv_heads, time, channels)
     values: Tensor
-
-    @property
-    def position(self) -> int:
-        return self.keys.shape[2]
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, "KeyValues"]:
-        longer = KeyValues(torch.cat([self.keys, key], 2), torch.cat([self.values, value], 2))
-        return causal_attention(query, *longer), longer
+    position: Tensor  # (batch, 1), of the next token
 
 
 class KeyValueSlots(NamedTuple):
@@ -53,47 +53,79 @@ class KeyValueSlots(NamedTuple):
 
     keys: Tensor
     values: Tensor
-    filled: Tensor  # (batch,), all equal
-
-    @property
-    def position(self) -> Tensor:
-        return self.filled[:1]
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, "KeyValueSlots"]:
-        self.keys.index_copy_(2, self.position, key)
-        self.values.index_copy_(2, self.position, value)
-        visible = torch.arange(self.keys.shape[2], device=key.device) <= self.position[:, None]
-        return masked_attention(query, self.keys, self.values, visible), self._replace(filled=self.filled + 1)
+    position: Tensor  # all equal
 
 
 class AttentionMixer(Mixer):
-    recurrent = False
-
     def __init__(self, width: int, settings: Attention) -> None:
         super().__init__()
         self.settings = settings
         self.head_size = width // settings.heads
+        self.segment_attention = segment_attention
         self.query = Matrix(width, width)
         self.key = Matrix(width, settings.kv_heads * self.head_size)
         self.value = Matrix(width, settings.kv_heads * self.head_size)
         self.out = Matrix(width, width, zero=True)
         self.query_gain = nn.Parameter(torch.full([settings.heads], float(settings.query_gain)))
+        self.gate = nn.Parameter(torch.zeros(settings.heads, GATE_CHANNELS)) if settings.gate_scale else None
 
-    def forward(self, x: Tensor, state: KeyValues | KeyValueSlots | None) -> tuple[Tensor, KeyValues | KeyValueSlots]:
+    def forward(
+        self, x: Tensor, segments: Segments | None, state: KeyValues | KeyValueSlots | None
+    ) -> tuple[Tensor, KeyValues | KeyValueSlots]:
+        settings, length = self.settings, x.shape[1]
         query, key, value = (m(x).unflatten(-1, (-1, self.head_size)) for m in (self.query, self.key, self.value))
-        if self.settings.value_silu:
+        if settings.value_silu:
             value = F.silu(value)
-        positions = torch.arange(x.shape[1], device=x.device) + (0 if state is None else state.position)
-        table = rotation(positions, self.head_size, self.head_size, float(self.settings.rope_base))
+        positions = torch.arange(length, device=x.device)[None] + (0 if state is None else state.position)
+        table = rotation(positions, self.head_size, settings.rope_channels or self.head_size, float(settings.rope_base))
         query = (rotate(normalise(query), table) * self.query_gain[:, None]).to(x.dtype)
         key = rotate(normalise(key), table).to(x.dtype)
-        query, key, value = (t.transpose(1, 2) for t in (query, key, value))
-        if state is None:
-            y, state = causal_attention(query, key, value), KeyValues(key, value)
-        else:
-            y, state = state.attend(query, key, value)
-        return y.transpose(1, 2).flatten(2), state
+
+        y, keys, values = self._attend(
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), segments, state
+        )
+        y = y.transpose(1, 2)
+        if settings.exclude_self:
+            grouped, own = y.unflatten(2, (settings.kv_heads, -1)), F.normalize(value.float(), dim=-1)[:, :, :, None]
+            y = (grouped - (grouped * own).sum(-1, keepdim=True) * own).flatten(2, 3).to(x.dtype)
+        if self.gate is not None and settings.gate_scale:
+            y = y * small_gate(x, settings.gate_scale * self.gate)[..., None]
+        kind = KeyValues if state is None else type(state)
+        return y.flatten(2), kind(keys, values, (positions[:, -1:] + 1).expand(len(x), 1))
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        segments: Segments | None,
+        state: KeyValues | KeyValueSlots | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The result, and all keys and values so far."""
+        if isinstance(state, KeyValueSlots):
+            keys = state.keys.index_copy_(2, state.position[0], key)
+            values = state.values.index_copy_(2, state.position[0], value)
+            distance = state.position - torch.arange(keys.shape[2], device=key.device)
+            visible = distance >= 0 if segments is None else (distance >= 0) & (distance <= segments.reach)
+            return masked_attention(query, keys, values, visible[:, None]), keys, values
+        if state is not None:
+            key, value = _appended(state.keys, key), _appended(state.values, value)
+        if segments is None:
+            return causal_attention(query, key, value), key, value
+        return self.segment_attention(query, key, value, *segments), key, value
+
+    def select_kernels(self, runtime: Runtime) -> dict[str, str]:
+        self.segment_attention = load_segment_attention(self.head_size, runtime.dtype, runtime.torch_device)
+        return {}
 
     def sampling_state(self, batch: int, length: int) -> KeyValueSlots:
         keys = self.key.weight.new_zeros(batch, self.settings.kv_heads, length, self.head_size)
-        return KeyValueSlots(keys, torch.zeros_like(keys), keys.new_zeros(batch, dtype=torch.int64))
+        return KeyValueSlots(keys, torch.zeros_like(keys), keys.new_zeros(batch, 1, dtype=torch.int64))
+
+    def recent(self, state: KeyValues, tokens: int) -> KeyValues | None:
+        return state._replace(keys=state.keys[:, :, -tokens:], values=state.values[:, :, -tokens:]) if tokens else None
+
+
+def _appended(earlier: Tensor, later: Tensor) -> Tensor:
+    """Joined in time, and laid out with time before heads, as the kernels read it."""
+    return torch.cat([earlier.transpose(1, 2), later.transpose(1, 2)], 1).transpose(1, 2)

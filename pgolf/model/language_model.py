@@ -1,72 +1,21 @@
 """The model: an embedding, layers joined by U-Net skips, and the same embedding as a capped head."""
 
 import copy
-from dataclasses import dataclass
-from typing import Annotated
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pgolf.errors import require
 from pgolf.kernels.loss import cap, load_loss, plain_loss
-from pgolf.kernels.mlp import FusedMLP, load_mlp, squared_leaky_relu
+from pgolf.kernels.mlp import load_mlp
 from pgolf.kernels.norm import normalise
-from pgolf.model.parts import LayerState, Matrix, Mixer, MixerSettings, Size, State
+from pgolf.model.architecture import Architecture
+from pgolf.model.inlet import InletState, Segments, Smear, positions_in_documents
+from pgolf.model.layer import MLP, Lanes, Layer
+from pgolf.model.parts import Matrix, Mixer, State
 from pgolf.runtime import Runtime
-from pgolf.settings import Between, Natural, Positive, Settings, Share
 
 EMBEDDING = "embed"
-MAX_LAYERS = 256
-
-
-@dataclass(frozen=True)
-class Architecture(Settings):
-    vocab_size: Annotated[int, Between(2, 1 << 16)] | None  # None: the tokenizer's
-    width: Size
-    layers: str  # a letter for each layer, naming its mixer
-    mixers: dict[str, MixerSettings]
-    mlp_expand: Positive
-    mlp_slope: Share
-    skips: Natural | None  # how many U-Net skips are used, innermost first; None: all
-    softcap: Positive
-    embedding_std: Positive
-
-    def check(self) -> None:
-        require(0 < len(self.layers) <= MAX_LAYERS, f"layers must have 1 to {MAX_LAYERS} letters")
-        require(set(self.layers) <= set(self.mixers), f"layers={self.layers} may only use {', '.join(self.mixers)}")
-        require(self.mlp_expand * self.width >= 1, "mlp_expand × width must be at least 1")
-
-
-class MLP(nn.Module):
-    def __init__(self, width: int, hidden: int, slope: float) -> None:
-        super().__init__()
-        self.slope = slope
-        self.up = Matrix(width, hidden)
-        self.down = Matrix(hidden, width, zero=True)
-        self.fused: FusedMLP | None = None
-
-    def forward(self, x: Tensor, scale: Tensor) -> Tensor:
-        if self.fused:
-            return self.fused(x, self.up.weight, self.down.scaled(scale), self.slope)
-        return self.down(squared_leaky_relu(self.up(x), self.slope), scale)
-
-
-class Layer(nn.Module):
-    def __init__(self, architecture: Architecture, letter: str) -> None:
-        super().__init__()
-        width = architecture.width
-        self.mix = nn.Parameter(torch.stack([torch.ones(width), torch.zeros(width)]))
-        self.mixer = architecture.mixers[letter].build(width)
-        self.mixer_scale = nn.Parameter(torch.ones(width))
-        self.mlp = MLP(width, round(architecture.mlp_expand * width), architecture.mlp_slope)
-        self.mlp_scale = nn.Parameter(torch.ones(width))
-
-    def forward(self, x: Tensor, embedded: Tensor, state: LayerState) -> tuple[Tensor, LayerState]:
-        keep, inject = self.mix.to(x.dtype)
-        x = torch.addcmul(keep * x, inject, embedded)
-        mixed, state = self.mixer(normalise(x), state)
-        x = x + self.mixer.out(mixed, self.mixer_scale)
-        return x + self.mlp(normalise(x), self.mlp_scale), state
 
 
 class LanguageModel(nn.Module):
@@ -76,50 +25,71 @@ class LanguageModel(nn.Module):
         super().__init__()
         assert architecture.vocab_size is not None
         self.architecture = architecture
+        self.visits = architecture.visits()  # training may leave the loop out for a while
         self.embed = nn.Embedding(architecture.vocab_size, architecture.width)
-        nn.init.normal_(self.embed.weight, std=architecture.embedding_std)
-        self.layers = nn.ModuleList(Layer(architecture, letter) for letter in architecture.layers)
-        self.skip_weights = nn.Parameter(torch.ones(len(architecture.layers) // 2, architecture.width))
+        self.smear = Smear() if architecture.smear else None
+        self.layers: Any = nn.ModuleList(Layer(architecture, index) for index in range(len(architecture.layers)))
+        skips = len(self.visits) // 2, architecture.width
+        self.skip_weights = nn.Parameter(torch.ones(skips))
+        self.skip_gates = nn.Parameter(torch.zeros(skips)) if architecture.gated_skips else None
+        self.lanes = None if architecture.lanes_from is None else Lanes(len(self.layers))
         self.head: nn.Parameter | None = None  # a working copy's own head, where it must differ from the embedding
         self.loss = plain_loss
+        if not self.embed.weight.is_meta:
+            self._initialise()
 
-    def forward(self, tokens: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-        """Tokens (batch, time) to the head's input (batch, time, width), and the state after the last of them."""
-        x = embedded = normalise(self.embed(tokens))
-        encoders, skips = len(self.skip_weights), self.architecture.skips
+    def forward(self, tokens: Tensor, state: State | None = None, span: int | None = None) -> tuple[Tensor, State]:
+        """Tokens (batch, time) to the head's input (batch, time, width), and the state after the last of them.
+
+        A state has a part for the inlet, and then one for each visit to a layer. With a `span`, attention
+        slides: each token sees that many tokens, its own included, and documents are not cut.
+        """
+        inlet, *before = state or [None] * (1 + len(self.visits))
+        embedded, segments, inlet = self._inlet(tokens, inlet, span)
+        x, second, after = embedded, None, [inlet]
+        encoders = len(self.visits) // 2
         stack: list[Tensor] = []
-        after = []
-        for index, layer in enumerate(self.layers):
-            if index >= encoders and stack and (skips is None or index - encoders < skips):
-                x = torch.addcmul(x, self.skip_weights[index - encoders].to(x.dtype), stack.pop())
-            x, layer_state = layer(x, embedded, None if state is None else state[index])
+        for visit, index in enumerate(self.visits):
+            layer = self.layers[index]
+            if second is None and index == self.architecture.lanes_from:
+                second = x
+            if visit >= encoders and stack:
+                x = self._skip(visit - encoders, x, stack.pop())
+            mixer_input, mixed, layer_state = layer.attend(x, embedded, segments, before[visit])
+            if self.lanes is None or second is None:
+                x = mixer_input + mixed
+                x = x + layer.feed(x)
+            else:
+                x, second = self.lanes(index, (x, second), mixed, layer.feed(second))
             after.append(layer_state)
-            if index < encoders:
+            if visit < encoders:
                 stack.append(x)
-        return normalise(x), tuple(after)
+        return normalise(x if second is None else (x + second) / 2), tuple(after)
+
+    def raw_logits(self, hidden: Tensor) -> Tensor:
+        return hidden @ self._head.T
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return cap((hidden @ self._head.T).float(), self.architecture.softcap)
+        return cap(self.raw_logits(hidden).float(), self.architecture.softcap)
 
     def nats(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """The loss of each target, in float32."""
         flat = self.loss(hidden.flatten(0, -2), self._head, targets.flatten(), self.architecture.softcap, temperature)
         return flat.view(targets.shape)
 
-    @property
-    def _head(self) -> Tensor:
-        return self.embed.weight if self.head is None else self.head
-
-    @property
-    def mixers(self) -> list[Mixer]:
-        return [module for module in self.modules() if isinstance(module, Mixer)]
-
     def matrices(self) -> dict[str, Matrix | nn.Embedding]:
         return {name: module for name, module in self.named_modules() if isinstance(module, Matrix | nn.Embedding)}
 
-    def recurrent_part(self, state: State) -> State:
-        """`state` without the keys and values of attention."""
-        return tuple(part if mixer.recurrent else None for mixer, part in zip(self.mixers, state, strict=True))
+    def sampling_state(self, batch: int, length: int) -> State:
+        """A state before the first token, whose shapes stay as they are for `length` single steps."""
+        nothing = self.embed.weight.new_zeros(batch, 1, self.architecture.width)
+        inlet = InletState(nothing, nothing.new_zeros(batch, 1, dtype=torch.int64)) if self._sees_documents else None
+        return inlet, *(mixer.sampling_state(batch, length) for mixer in self._visited_mixers)
+
+    def recent(self, state: State, tokens: int) -> State:
+        """`state` with attention remembering only the last `tokens`."""
+        inlet, *layers = state
+        return inlet, *(mixer.recent(part, tokens) for mixer, part in zip(self._visited_mixers, layers, strict=True))
 
     def for_runtime(self, runtime: Runtime, observable: bool = False) -> "LanguageModel":
         """A copy on the runtime's device, with its dtype and kernels.
@@ -138,11 +108,56 @@ class LanguageModel(nn.Module):
             scratch = LanguageModel(self.architecture)
         return scratch._select_kernels(runtime, observable=False)
 
+    @property
+    def _head(self) -> Tensor:
+        return self.embed.weight if self.head is None else self.head
+
+    @property
+    def _sees_documents(self) -> bool:
+        return self.architecture.smear or self.architecture.segment is not None
+
+    @property
+    def _visited_mixers(self) -> list[Mixer]:
+        return [self.layers[index].mixer for index in self.visits]
+
+    def _inlet(
+        self, tokens: Tensor, state: InletState | None, span: int | None
+    ) -> tuple[Tensor, Segments | None, InletState | None]:
+        embedding, segment = self.embed(tokens), self.architecture.segment
+        segments = None if span is None else Segments(torch.full_like(tokens, span - 1), span)
+        if not self._sees_documents:
+            return normalise(embedding), segments, None
+        is_bos = tokens == self.architecture.bos
+        positions = positions_in_documents(is_bos, 0 if state is None else state.seen)
+        if segment:
+            segments = Segments(positions.clamp(max=span - 1), span) if span else Segments(positions % segment, segment)
+        smeared = self.smear(embedding, is_bos, state) if self.smear else embedding
+        return normalise(smeared), segments, InletState(embedding[:, -1:], positions[:, -1:] + 1)
+
+    def _skip(self, row: int, x: Tensor, encoded: Tensor) -> Tensor:
+        if self.architecture.skips is not None and row >= self.architecture.skips:
+            return x
+        if self.skip_gates is None:
+            return torch.addcmul(x, self.skip_weights[row].to(x.dtype), encoded)
+        gate = self.skip_gates[row].sigmoid()
+        return torch.addcmul(gate.to(x.dtype) * x, ((1 - gate) * self.skip_weights[row]).to(x.dtype), encoded)
+
+    def _initialise(self) -> None:
+        for matrix in self.matrices().values():
+            if not isinstance(matrix, Matrix):
+                nn.init.normal_(matrix.weight, std=self.architecture.embedding_std)
+            elif matrix.starts_at_zero:
+                nn.init.zeros_(matrix.weight)
+            elif self.architecture.init == "orthogonal":  # otherwise PyTorch's own, which is uniform
+                nn.init.orthogonal_(matrix.weight)
+
     def _select_kernels(self, runtime: Runtime, observable: bool) -> dict[str, str]:
-        names = {operation: name for mixer in self.mixers for operation, name in mixer.select_kernels(runtime).items()}
-        for mlp in self.modules():
-            if isinstance(mlp, MLP) and not observable:
-                mlp.fused = load_mlp(mlp.up.weight.shape, runtime.dtype, runtime.torch_device)
-                names["mlp"] = "triton" if mlp.fused else "plain"
+        names: dict[str, str] = {}
+        for module in self.modules():
+            if isinstance(module, Mixer):
+                names |= module.select_kernels(runtime)
+            elif isinstance(module, MLP) and not observable:
+                module.fused = load_mlp(module.up.weight.shape, runtime.dtype, runtime.torch_device)
+                names["mlp"] = "triton" if module.fused else "plain"
         names["loss"], self.loss = load_loss(runtime.torch_device)
         return names

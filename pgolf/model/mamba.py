@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from pgolf.errors import require
 from pgolf.kernels.scan import Scan, ScanShape, ScanState, ScanWeights, load_scan
 from pgolf.kernels.scan.reference import chunked_scan
+from pgolf.model.inlet import Segments
 from pgolf.model.parts import Matrix, Mixer, MixerSettings, Size
 from pgolf.runtime import Runtime
 from pgolf.settings import Positive, Share
@@ -19,6 +20,7 @@ _INITIAL_STEPS = 0.001, 0.1  # Δ starts log-uniform between these
 @dataclass(frozen=True)
 class Mamba3(MixerSettings):
     component = "mamba3"
+    recurrent = True
 
     expand: Positive
     head_size: Size
@@ -39,8 +41,6 @@ class Mamba3(MixerSettings):
 
 
 class Mamba3Mixer(Mixer):
-    recurrent = True
-
     def __init__(self, width: int, shape: ScanShape) -> None:
         super().__init__()
         self.shape = shape
@@ -56,7 +56,7 @@ class Mamba3Mixer(Mixer):
         self.c_norm = nn.Parameter(torch.ones(shape.state_size))
         self.skip = nn.Parameter(torch.ones(shape.heads))
 
-    def forward(self, x: Tensor, state: ScanState | None) -> tuple[Tensor, ScanState]:
+    def forward(self, x: Tensor, segments: Segments | None, state: ScanState | None) -> tuple[Tensor, ScanState]:
         weights = ScanWeights(self.dt_bias, self.b_bias, self.c_bias, self.b_norm, self.c_norm, self.skip)
         return self.scan(self.project(x), weights, self.shape, state)
 

@@ -17,10 +17,9 @@ State = tuple[LayerState, ...]
 
 
 class Mixer(nn.Module):
-    """Moves information from earlier positions to later ones: (x, state) → (y, state)."""
+    """Moves information from earlier positions to later ones: (x, segments, state) → (y, state)."""
 
     out: "Matrix"  # from y back to the model's width; the layer applies it
-    recurrent: ClassVar[bool]  # whether its state is a summary of fixed size, which can outlive a window
 
     def select_kernels(self, runtime: Runtime) -> dict[str, str]:
         """Choose back ends, and return their names for the log."""
@@ -30,10 +29,15 @@ class Mixer(nn.Module):
         """A state before the first token, whose shapes stay as they are for `length` single steps."""
         raise NotImplementedError(f"{type(self).__name__} cannot sample; calibrate on training text instead")
 
+    def recent(self, state: LayerState, tokens: int) -> LayerState:
+        """`state` without what it holds on single tokens before the last `tokens`. A summary stays whole."""
+        return state
+
 
 @dataclass(frozen=True)
 class MixerSettings(Settings, ABC):
     component: ClassVar[str]  # the name of its YAML file in mixer/
+    recurrent: ClassVar[bool]  # whether its state is a summary of all earlier tokens, whatever their documents
 
     @abstractmethod
     def build(self, width: int) -> Mixer: ...
@@ -45,8 +49,7 @@ class Matrix(nn.Linear):
     def __init__(self, inputs: int, outputs: int, zero: bool = False, named_rows: dict[str, range] | None = None):
         super().__init__(inputs, outputs, bias=False)
         self.named_rows = named_rows or {}
-        if not self.weight.is_meta:
-            (nn.init.zeros_ if zero else nn.init.orthogonal_)(self.weight)
+        self.starts_at_zero = zero
 
     def forward(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
         return F.linear(x, self.scaled(scale))

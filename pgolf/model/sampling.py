@@ -19,7 +19,7 @@ def sample(model: LanguageModel, first: Tensor, chances: Tensor, temperature: fl
     batch, length = chances.shape
     tokens = torch.cat([first[:, None], first.new_zeros(batch, length)], 1)
     position = first.new_zeros(1)
-    state = tuple(mixer.sampling_state(batch, length) for mixer in model.mixers)
+    state = model.sampling_state(batch, length)
 
     def step() -> None:
         hidden, after = model(tokens.index_select(1, position), state)

@@ -62,7 +62,7 @@ def input_hessians(model: LanguageModel, text: Tensor, runtime: Runtime) -> Stat
 
 
 def in_batches(text: Tensor, runtime: Runtime, observe: Callable[[slice], object]) -> None:
-    size = runtime.rows(text.shape[1])
+    size = runtime.rows(2 * text.shape[1])  # half as many: float32 logits and gradients are kept here
     with progress("Calibrating") as advance, torch.autocast(text.device.type, enabled=False):
         for start in range(0, len(text), size):
             observe(slice(start, start + size))

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from pgolf.errors import require
 from pgolf.model.language_model import LanguageModel
-from pgolf.model.parts import State
-from pgolf.settings import Count, Decay, Positive, Settings
+from pgolf.model.parts import State, map_state
+from pgolf.model.sampling import sample
+from pgolf.settings import Count, Decay, Natural, Positive, Settings
 
 
 class Window(NamedTuple):
@@ -24,6 +25,11 @@ class Window(NamedTuple):
     start: int
     first: int
     end: int
+    continues: bool = False  # whether the lane's next window goes on from this one
+
+    @property
+    def targets(self) -> int:
+        return self.end - self.first
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,12 @@ class Context(Settings, ABC):
     @abstractmethod
     def plan(self, targets: int) -> list[Window]:
         """The windows, in scoring order."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether windows go on reading tokens again that were scored before."""
+        last = self.plan(1000 * self.window)[-1]
+        return last.first > last.start
 
     def read(self, model: LanguageModel, tokens: Tensor, state: State | None) -> tuple[Tensor, State | None]:
         """The head's input for a batch of windows, padded on the right, and the state to hand on."""
@@ -54,15 +66,13 @@ class Windows(Context):
 class Sliding(Context):
     """Windows advanced by a stride. Each scores only its new targets."""
 
-    stride: Count | None  # None: a sixteenth of the window
+    stride: Count
 
     def check(self) -> None:
-        require(
-            (self.stride or 1) <= self.window, f"stride={self.stride} would skip targets: windows are {self.window}"
-        )
+        require(self.stride <= self.window, f"stride={self.stride} would skip targets in windows of {self.window}")
 
     def plan(self, targets: int) -> list[Window]:
-        return _slide(targets, self.window, self.stride or max(1, self.window // 16))
+        return _slide(targets, self.window, self.stride)
 
 
 @dataclass(frozen=True)
@@ -71,24 +81,58 @@ class StatefulOverlap(Context):
 
     overlap: Decay  # as a share of the window
     lanes: Count  # stretches of the text that run side by side; each is warmed on one overlap
+    imagined: Natural  # tokens of the model's own text that warm the state before a lane starts
 
     @property
     def stride(self) -> int:
         return self.window - int(self.overlap * self.window)
 
     def plan(self, targets: int) -> list[Window]:
-        windows = _slide(targets, self.window, self.stride)
-        count = min(self.lanes, len(windows))
-        bounds = pairwise(len(windows) * lane // count for lane in range(count + 1))
-        lanes = [[window._replace(lane=lane) for window in windows[a:b]] for lane, (a, b) in enumerate(bounds)]
-        return [window for abreast in zip_longest(*lanes) for window in abreast if window]
+        return _abreast(_in_lanes(_slide(targets, self.window, self.stride), self.lanes))
 
     def read(self, model: LanguageModel, tokens: Tensor, state: State | None) -> tuple[Tensor, State | None]:
+        if state is None and self.imagined:
+            state = map_state(lambda part: part.repeat_interleave(len(tokens), 0), self._imagine(model, tokens.device))
         # The state to hand on is the one where the next window starts. That at the end would see the overlap twice.
         hidden, state = model(tokens[:, : self.stride], state)
         if tokens.shape[1] > self.stride:
             hidden = torch.cat([hidden, model(tokens[:, self.stride :], state)[0]], 1)
-        return hidden, model.recurrent_part(state)
+        return hidden, model.recent(state, 0)
+
+    @torch.no_grad()
+    def _imagine(self, model: LanguageModel, device: torch.device) -> State:
+        chances = torch.rand(1, self.imagined, generator=torch.Generator().manual_seed(0)).to(device)
+        text = sample(model, torch.full([1], model.architecture.bos, device=device), chances, temperature=1.0)
+        return model.recent(model(text)[1], 0)
+
+
+@dataclass(frozen=True)
+class Stream(Context):
+    """The whole state carries on, with a window of keys and values: every token runs once, and has full context."""
+
+    lanes: Count  # stretches of the text that run side by side; each is warmed on one window
+
+    def plan(self, targets: int) -> list[Window]:
+        lanes = _in_lanes(_slide(targets, 2 * self.window, self.window), self.lanes)
+        return _abreast([[first, *(window._replace(start=window.first) for window in rest)] for first, *rest in lanes])
+
+    def read(self, model: LanguageModel, tokens: Tensor, state: State | None) -> tuple[Tensor, State | None]:
+        span = min(self.window, model.architecture.segment or self.window)
+        hidden, state = model(tokens, state, span)
+        return hidden, model.recent(state, span)
+
+
+def _in_lanes(windows: list[Window], lanes: int) -> list[list[Window]]:
+    count = min(lanes, len(windows))
+    bounds = pairwise(len(windows) * lane // count for lane in range(count + 1))
+    return [
+        [windows[index]._replace(lane=lane, continues=index + 1 < end) for index in range(start, end)]
+        for lane, (start, end) in enumerate(bounds)
+    ]
+
+
+def _abreast(lanes: list[list[Window]]) -> list[Window]:
+    return [window for rank in zip_longest(*lanes) for window in rank if window]
 
 
 def _slide(targets: int, size: int, stride: int) -> list[Window]:

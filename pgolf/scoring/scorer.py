@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,108 +13,122 @@ from pgolf import ranks
 from pgolf.errors import require
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import State, map_state
-from pgolf.model.working_copy import WorkingCopy
 from pgolf.progress import progress
 from pgolf.runtime import Runtime
-from pgolf.scoring.adaptation import ChunkTraining
 from pgolf.scoring.contexts import Context, Window
+from pgolf.scoring.learner import Adaptation, Learner, in_chunks
 from pgolf.scoring.score import Validation
+
+Carried = dict[int, tuple[State, int]]  # for each lane, the state of the batch that it last ran in, and its row there
 
 
 class Scorer:
-    """Scores `text` a chunk at a time, and leaves `model` as it was."""
+    """Scores `text` a chunk at a time, and leaves `model` as it was.
+
+    `hints` names, for each target, another token whose loss a blend needs, or -1.
+    """
 
     def __init__(
-        self, model: LanguageModel, text: Validation, context: Context, ttt: ChunkTraining | None, runtime: Runtime
+        self,
+        model: LanguageModel,
+        text: Validation,
+        context: Context,
+        ttt: Adaptation | None,
+        runtime: Runtime,
+        hints: Tensor | None = None,
     ) -> None:
-        self.context, self.ttt = context, ttt
-        self.rows = context.batch or runtime.rows(context.window)
-        self.tokens = torch.from_numpy(text.tokens.astype(np.int64)).to(runtime.torch_device)
-        plan = _checked(context.plan(len(text.target_bytes)), len(text.target_bytes))
-        size = ttt.windows if ttt else self.rows * ranks.count()
-        self.chunks = [plan[start : start + size] for start in range(0, len(plan), size)]
+        targets, device = len(text.target_bytes), runtime.torch_device
         if ttt:
-            self.weights = WorkingCopy(copy.deepcopy(model), runtime)
-            self.optimizer = ttt.build(self.weights.master)
-        self.model = self.weights.model if ttt else model.for_runtime(runtime)
+            self.learner = ttt.start(model, text, context, runtime)
+        else:
+            size = (context.batch or runtime.rows(context.window)) * ranks.count()
+            self.learner = Learner(model.for_runtime(runtime), context, in_chunks(context.plan(targets), size))
+        if runtime.compile is True and self.learner.compiles:
+            torch.compiler.reset()
+            self.learner.model.compile(dynamic=False)
+        self.chunks, self.adapting = self.learner.chunks, ttt is not None
+        _check(list(chain(*self.chunks)), targets)
+        self.rows = lambda window: context.batch or runtime.rows(window.end - window.start)
+        self.tokens = torch.from_numpy(text.tokens.astype(np.int64)).to(device)
+        self.hints = None if hints is None else hints.clamp(min=0).to(device)
         self.done = 0  # chunks
-        self.carried: dict[int, State] = {}  # by lane
-        self.nats = torch.zeros(len(text.target_bytes), device=runtime.torch_device)  # 0 for other ranks' targets
+        self.carried: Carried = {}
+        # Of targets and of hints; 0 where another rank scores. The spare column takes the losses of padding.
+        self.nats = torch.zeros(2, targets + 1, device=device)
 
     @property
     def strictly_ordered(self) -> bool:
-        """False where the model learns from later text before it is scored on earlier text, as lanes do by custom."""
+        """False where the model learns from later text before it is scored on earlier text, as is the custom."""
         spans = [(min(w.first for w in chunk), max(w.end for w in chunk)) for chunk in self.chunks]
-        return not self.ttt or all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
+        return not self.learner.remembers or all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
 
     def run(self) -> Tensor:
         """The nats of every target, on the CPU."""
-        with progress("Scoring with TTT" if self.ttt else "Scoring") as advance:
+        with progress("Scoring with TTT" if self.adapting else "Scoring") as advance:
             while self.done < len(self.chunks):
                 self.step()
                 advance(self.done / len(self.chunks))
-        return ranks.add_up(self.nats.clone()).cpu()
+        return self._gathered(0)
+
+    def hint_nats(self) -> Tensor:
+        return self._gathered(1)
 
     def step(self) -> None:
-        """Score the next chunk, and learn from it if any text is left to benefit."""
-        chunk, entering = self.chunks[self.done], dict(self.carried)
-        learning = self.ttt is not None and self.done + 1 < len(self.chunks)
-        for positions, nats in self._losses(chunk, self.carried, learning):
-            self.nats[positions] = nats
-        if self.ttt and learning:
-            self._update(self.ttt)
-            for _ in range(self.ttt.epochs - 1):
-                list(self._losses(chunk, dict(entering), learning))
-                self._update(self.ttt)
+        entering = dict(self.carried)
+        self._read_chunk(self.carried, scoring=True)
+        self.learner.update(self.done, again=lambda: self._read_chunk(dict(entering), scoring=False))
         self.done += 1
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of this rank's part, from which scoring goes on exactly as it would have."""
-        state = {"done": self.done, "carried": self.carried, "nats": self.nats}
-        if self.ttt:
-            state |= {"model": self.weights.master.state_dict(), "optimizer": self.optimizer.state_dict()}
+        state = {"done": self.done, "carried": self.carried, "nats": self.nats, "learner": self.learner.state_dict()}
         return copy.deepcopy(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = copy.deepcopy(state)
         self.done, self.carried, self.nats = state["done"], state["carried"], state["nats"]
-        if self.ttt:
-            self.weights.master.load_state_dict(state["model"])
-            self.optimizer.load_state_dict(state["optimizer"])
-            self.weights.refresh()
+        self.learner.load_state_dict(state["learner"])
 
-    def _losses(
-        self, chunk: list[Window], carried: dict[int, State], learning: bool
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Positions and nats of this rank's targets. When learning, the same pass gives the mean loss's gradient."""
-        targets = sum(window.end - window.first for window in chunk)
-        for batch in self._batches(chunk, carried):
-            length = max(window.end - window.start for window in batch)
-            _, start, first, end = torch.tensor(batch, device=self.tokens.device).T[..., None]
-            positions = start + torch.arange(length, device=start.device)
-            inputs = self.tokens[positions.minimum(end - 1)]
-            scored = (first <= positions) & (positions < end)
-            states = [carried[window.lane] for window in batch if window.lane in carried]
-            state = map_state(lambda *rows: torch.cat(rows), *states) if states else None
+    def _read_chunk(self, carried: Carried, scoring: bool) -> None:
+        """When learning, the pass that scores also gives the gradient."""
+        learner, learning = self.learner, self.learner.learns_from(self.done)
+        for batch in self._batches(self.chunks[self.done], carried):
+            bounds = torch.tensor([(w.start, w.first, w.end) for w in batch]).to(self.tokens.device, non_blocking=True)
+            start, first, end = bounds.T[..., None]
+
+            def onwards(position: Tensor, count: int) -> Tensor:
+                return position + torch.arange(count, device=position.device)
+
+            inputs = self.tokens[onwards(start, max(w.end - w.start for w in batch)).minimum(end - 1)]
+            wanted = onwards(first, max(window.targets for window in batch))
+            positions, is_padding = wanted.minimum(end - 1), wanted >= end
             with torch.set_grad_enabled(learning):
-                hidden, state = self.context.read(self.model, inputs, state)
-                positions = positions[scored]
-                nats = self.model.nats(hidden[scored], self.tokens[positions + 1], self.context.temperature)
+                hidden, state = learner.read(batch, inputs, _take(carried, batch))
+                hidden = hidden.take_along_dim((positions - start)[..., None], 1)
+                nats = learner.nats(hidden, self.tokens[positions + 1])
+                if scoring:
+                    self._record(hidden, nats, positions, is_padding)
                 if learning:
-                    self.weights.backward(nats.sum() / targets)
+                    learner.observe(self.done, batch, nats.masked_fill(is_padding, 0))
             if state is not None:
-                for row, window in enumerate(batch):
-                    carried[window.lane] = map_state(lambda t, row=row: t[row : row + 1].detach().clone(), state)
-            yield positions, nats.detach()
+                state = map_state(Tensor.detach, state)
+                carried |= {window.lane: (state, row) for row, window in enumerate(batch) if window.continues}
 
-    def _batches(self, chunk: list[Window], carried: dict[int, State]) -> Iterator[list[Window]]:
+    @torch.no_grad()
+    def _record(self, hidden: Tensor, nats: Tensor, positions: Tensor, is_padding: Tensor) -> None:
+        places = positions.masked_fill(is_padding, -1)
+        self.nats[0, places] = nats
+        if self.hints is not None:
+            self.nats[1, places] = self.learner.nats(hidden, self.hints[positions])
+
+    def _batches(self, chunk: list[Window], carried: Carried) -> Iterator[list[Window]]:
         """This rank's windows, grouped so that a batch has no lane twice, and a state for all its rows or none."""
         batch: list[Window] = []
         for window in chunk:
             if window.lane % ranks.count() != ranks.rank():
                 continue
             if batch and (
-                len(batch) == self.rows
+                len(batch) >= min(self.rows(batch[0]), self.rows(window))
                 or any(other.lane == window.lane for other in batch)
                 or (window.lane in carried) != (batch[0].lane in carried)
             ):
@@ -124,21 +138,23 @@ class Scorer:
         if batch:
             yield batch
 
-    def _update(self, ttt: ChunkTraining) -> None:
-        self.weights.add_up_gradients()
-        for group in self.optimizer.param_groups:
-            group["lr"] = ttt.lr_at(self.done, len(self.chunks) - 1)
-        self.optimizer.step()
-        self.weights.refresh()
+    def _gathered(self, row: int) -> Tensor:
+        return ranks.add_up(self.nats[row, :-1].clone()).cpu()
 
 
-def _checked(plan: list[Window], targets: int) -> list[Window]:
+def _take(carried: Carried, batch: list[Window]) -> State | None:
+    if batch[0].lane not in carried:
+        return None
+    states, rows = zip(*(carried.pop(window.lane) for window in batch), strict=True)
+    if all(state is states[0] for state in states) and rows == tuple(range(rows[0], rows[-1] + 1)):
+        return map_state(lambda whole: whole[rows[0] : rows[-1] + 1], states[0])  # the usual case, and no copy
+    return map_state(lambda *wholes: torch.stack([w[row] for w, row in zip(wholes, rows, strict=True)]), *states)
+
+
+def _check(plan: list[Window], targets: int) -> None:
     reached = 0
     for window in sorted(plan, key=lambda window: window.first):
         require(0 <= window.start <= window.first < window.end, f"eval plans an impossible {window}")
-        require(
-            window.first == reached, f"eval would skip or repeat the target at position {min(window.first, reached)}"
-        )
+        require(window.first == reached, f"eval would skip or repeat position {min(window.first, reached)}")
         reached = window.end
     require(reached == targets, f"eval would score {reached} targets of {targets}")
-    return plan

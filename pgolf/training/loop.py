@@ -17,6 +17,7 @@ from pgolf.data.batches import batches
 from pgolf.data.shards import TokenStream
 from pgolf.errors import require
 from pgolf.model.language_model import EMBEDDING, LanguageModel
+from pgolf.model.parts import State, map_state
 from pgolf.model.working_copy import WorkingCopy
 from pgolf.progress import log, progress
 from pgolf.runtime import Runtime
@@ -59,19 +60,29 @@ class Stepper:
     def accumulate(self, batch: Tensor) -> Tensor:
         """Forward and backward over every micro-batch. Returns this rank's part of the mean loss."""
         total = batch.new_zeros((), dtype=torch.float32)
-        for rows in batch.split(self.schedule.micro_batch_tokens // self.schedule.window):
-            loss = self.loss(self.weights.model, rows[:, :-1].contiguous(), rows[:, 1:].contiguous())
+        for index, rows in enumerate(batch.split(self.schedule.micro_batch_tokens // self.schedule.window)):
+            model = self.weights.model
+            if self.schedule.tbptt and (index, len(model.visits)) not in self.states:
+                self.states[index, len(model.visits)] = model.recent(model.sampling_state(len(rows), 1), 0)
+            state = self.states.get((index, len(model.visits)))
+            loss, state = self.loss(model, rows[:, :-1].contiguous(), rows[:, 1:].contiguous(), state)
+            self.states[index, len(model.visits)] = state
             loss = loss / self.schedule.batch_tokens
             self.weights.backward(loss)
             total += loss.detach()
         return total
+
+    def loop(self, looping: bool) -> None:
+        model = self.weights.model
+        model.visits = model.architecture.visits(looping)
 
     def warm_up(self) -> None:
         """Compile and load every kernel of every phase, on random tokens, and undo the effects."""
         model = self.weights.master
         initial = copy.deepcopy(model.state_dict())
         shape = len(ranks.share(self.schedule.rows(ranks.count()))), self.schedule.window + 1
-        for rate in (1.0, 0.0):
+        for looping, rate in ((self.schedule.loop_from == 0, 1.0), (True, 0.0)):
+            self.loop(looping)
             self(0, rate, torch.randint(model.embed.num_embeddings, shape, device=self.runtime.torch_device))
         model.load_state_dict(initial)
         self._start_optimizing()
@@ -79,6 +90,7 @@ class Stepper:
 
     def _start_optimizing(self) -> None:
         model, decay = self.weights.master, self.schedule.ema_decay
+        self.states: dict[tuple[int, int], State | None] = {}  # TBPTT's, by micro-batch and number of visits
         self.optimizers = self.optim.build(model, self.runtime)
         self.average = None if decay is None else Average(model.parameters(), decay)
 
@@ -88,8 +100,10 @@ class Stepper:
         return (weight / scale).round_().mul_(scale)
 
 
-def _loss(model: LanguageModel, inputs: Tensor, targets: Tensor) -> Tensor:
-    return model.nats(model(inputs)[0], targets).sum()
+def _loss(model: LanguageModel, inputs: Tensor, targets: Tensor, state: State | None) -> tuple[Tensor, State | None]:
+    hidden, after = model(inputs, state)
+    carried = None if state is None else map_state(lambda part: part.detach().contiguous(), model.recent(after, 0))
+    return model.nats(hidden, targets).sum(), carried
 
 
 def _read_later(value: Tensor) -> Callable[[], float]:
@@ -121,7 +135,7 @@ def train(
     if runtime.cuda or runtime.compiled:
         stepper.warm_up()
     ranks.add_up(torch.zeros(1))  # the clock starts when every rank is ready
-    started, step, times = clock(), 0, []
+    started, step, done, times = clock(), 0, 0.0, []
     in_flight: list[tuple[int, float, Callable[[], float]]] = []
 
     def collect(last: bool = False) -> None:
@@ -134,14 +148,17 @@ def train(
             record({"step": number, "loss": loss, "rate": rate, "seconds": times[-1]})
             log.info(f"step {number}  loss {loss:.4f}  rate {rate:.2f}  {times[-1]:.1f} s")
 
-    with progress("Training") as advance, closing(batches(tokens, rows, schedule.window, runtime.torch_device)) as data:
+    data = batches(tokens, rows, schedule.window, runtime.torch_device, schedule.tbptt)
+    with progress("Training") as advance, closing(data):
         while True:
             # Every rank goes by the first one's clock, or they would stop at different steps and hang.
             elapsed = ranks.add_up(torch.tensor(float(clock() - started) if ranks.rank() == 0 else 0.0)).item()
             left = schedule.steps_left(step, elapsed)
             if left < 1:
                 break
-            advance(step / (step + left))
+            done = max(done, step / (step + left))  # estimates from the clock jitter, and the loop must stay on
+            advance(done)
+            stepper.loop(done >= schedule.loop_from)
             rate = schedule.rate(step, left)
             in_flight.append((step + 1, rate, _read_later(stepper(step, rate, next(data)))))
             step += 1

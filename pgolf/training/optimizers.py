@@ -1,4 +1,4 @@
-"""The `optim` component: Muon for the layers' matrices, Adam for the embedding and for everything small."""
+"""The `optim` component: Muon for the layers' matrices, AdamW for the embedding and for everything small."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,9 @@ class MuonAdam(Settings):
     embedding_lr: NonNegative
     scalar_lr: NonNegative
     weight_decay: NonNegative
+    embedding_decay: NonNegative
+    scalar_decay: NonNegative
+    clip: Positive | None
     momentum_start: Decay
     momentum: Decay
     momentum_steps: Natural
@@ -35,7 +38,7 @@ class MuonAdam(Settings):
 
 class Optimizers:
     def __init__(self, settings: MuonAdam, model: LanguageModel, runtime: Runtime) -> None:
-        self.settings = settings
+        self.settings, self.parameters = settings, list(model.parameters())
         matrices = {f"{name}.weight": matrix.weight for name, matrix in model.matrices().items()}
         scalars = [parameter for name, parameter in model.named_parameters() if name not in matrices]
         embedding = matrices.pop(f"{EMBEDDING}.weight")
@@ -48,9 +51,12 @@ class Optimizers:
             settings.equalise_rows,
             runtime.dtype,
         )
-        groups = [{"params": [embedding], "lr": settings.embedding_lr}, {"params": scalars, "lr": settings.scalar_lr}]
+        groups = [
+            {"params": [embedding], "weight_decay": settings.embedding_decay},
+            {"params": scalars, "weight_decay": settings.scalar_decay},
+        ]
         beta1, beta2 = map(float, settings.adam_betas)
-        self.adam = torch.optim.Adam(groups, betas=(beta1, beta2), eps=settings.adam_eps, fused=True)
+        self.adam = torch.optim.AdamW(groups, betas=(beta1, beta2), eps=settings.adam_eps, fused=True)
 
     def step(self, index: int, rate: float) -> None:
         """Take step number `index`, with every learning rate multiplied by `rate`."""
@@ -61,5 +67,7 @@ class Optimizers:
             group["momentum"] = settings.momentum_start + warmed * (settings.momentum - settings.momentum_start)
         for group, lr in zip(self.adam.param_groups, (settings.embedding_lr, settings.scalar_lr), strict=True):
             group["lr"] = rate * lr
+        if settings.clip:  # the gradients are those of the whole batch by now, so ranks cannot change the result
+            torch.nn.utils.clip_grad_norm_(self.parameters, settings.clip)
         self.muon.step()
         self.adam.step()

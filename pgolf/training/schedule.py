@@ -23,10 +23,13 @@ class Schedule(Settings):
     seconds: Positive | None
     warmdown_steps: Natural | None
     warmdown_share: Share
+    min_rate: Share
+    loop_from: Share
     ema_decay: Decay | None
     qat_below: Share
     qat_bits: Bits
     qat_embedding_bits: Bits
+    tbptt: bool
     log_every: Count
 
     def check(self) -> None:
@@ -50,10 +53,10 @@ class Schedule(Settings):
         return left
 
     def rate(self, step: int, left: float) -> float:
-        """The multiplier of every learning rate: 1, then falling linearly to 0."""
+        """The multiplier of every learning rate: 1, then falling linearly towards 0, as far as `min_rate`."""
         if math.isinf(left):
             return 1.0
         warmdown = self.warmdown_share * (step + left)
         if self.warmdown_steps is not None:
             warmdown = min(warmdown, self.warmdown_steps)
-        return left / max(left, warmdown)
+        return max(left / max(left, warmdown), self.min_rate)

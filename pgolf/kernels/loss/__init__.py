@@ -14,8 +14,12 @@ def cap(logits: Tensor, softcap: float) -> Tensor:
 
 def plain_loss(hidden: Tensor, head: Tensor, targets: Tensor, softcap: float, temperature: float) -> Tensor:
     """Nats for each of `targets` (tokens,), from `hidden` (tokens, width) and `head` (vocabulary, width)."""
-    logits = (hidden @ head.T).to(torch.promote_types(hidden.dtype, torch.float32))
-    return F.cross_entropy(cap(logits, softcap) / temperature, targets, reduction="none")
+    return capped_cross_entropy(hidden @ head.T, targets, softcap, temperature)
+
+
+def capped_cross_entropy(raw: Tensor, targets: Tensor, softcap: float, temperature: float) -> Tensor:
+    logits = cap(raw.to(torch.promote_types(raw.dtype, torch.float32)), softcap) / temperature
+    return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none").view(targets.shape)
 
 
 def load_loss(device: torch.device) -> tuple[str, Callable[..., Tensor]]:

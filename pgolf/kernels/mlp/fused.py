@@ -106,7 +106,8 @@ class _FusedMLP(torch.autograd.Function):
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, up, down, hidden = ctx.saved_tensors
         d_a = _hidden_backward(d_y, down.T.contiguous(), hidden, ctx.slope)
-        return d_a @ up, d_a.T @ x, d_y.T @ hidden, None
+        _, wants_up, wants_down, _ = ctx.needs_input_grad
+        return d_a @ up, d_a.T @ x if wants_up else None, d_y.T @ hidden if wants_down else None, None
 
 
 def fused_mlp(x: Tensor, up: Tensor, down: Tensor, slope: float) -> Tensor:

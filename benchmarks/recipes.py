@@ -1,0 +1,28 @@
+"""Components for the benchmarks, composed as the command line would."""
+
+import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+
+from pgolf.config import Job
+from pgolf.model.language_model import LanguageModel
+from pgolf.registry import ROOT
+
+
+def configured(overrides):
+    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        settings = OmegaConf.to_container(compose("train", ["experiment=hybrid7_minute", "out=.", *overrides]))
+    return Job("train", settings, [], None, []).build()
+
+
+def random_model(architecture):
+    torch.manual_seed(0)
+    model = LanguageModel(architecture)
+    for matrix in model.matrices().values():
+        torch.nn.init.normal_(matrix.weight, std=0.03)  # products with zeros run faster than real ones
+    return model
+
+
+def random_tokens(architecture, shape):
+    """Documents have geometric lengths, averaging 800 tokens."""
+    return torch.randint(4, architecture.vocab_size, shape).masked_fill(torch.rand(shape) < 1 / 800, architecture.bos)

@@ -1,0 +1,4 @@
+defaults: [/ttt/variants/lr_0.01@_here_, _self_]
+lr: 0.01
+schedule: cosine
+warmup: 0.1

@@ -1,0 +1,2 @@
+defaults: [/ttt/variants/lr_0.01@_here_, _self_]
+lr: 0.02

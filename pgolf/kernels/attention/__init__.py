@@ -1,0 +1,57 @@
+"""Causal attention with grouped heads. Tensors are (batch, heads, time, channels).
+
+There may be more keys than queries: the queries are then those of the last positions.
+"""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+_BLOCK = 512
+# cuDNN takes 5.0 ms on Hopper where the flash back end takes 8.1.
+_FASTEST_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    earlier = key.shape[2] - query.shape[2]
+    if earlier == 0:
+        with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
+            return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    visible = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril(earlier)
+    return masked_attention(query, key, value, visible[None])
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+    """`visible` is (batch or 1, queries, keys). Query heads that share a key head run as one head with more queries."""
+    folded = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
+    mask = visible.repeat(1, query.shape[1] // key.shape[1], 1)[:, None]
+    with sdpa_kernel(_FASTEST_FIRST[1:]):  # cuDNN would compile a plan for every new length
+        return F.scaled_dot_product_attention(folded, key, value, attn_mask=mask).reshape(query.shape)
+
+
+def segment_attention(query: Tensor, key: Tensor, value: Tensor, reach: Tensor, span: int) -> Tensor:
+    """Each query sees its own key and the `reach` (batch, queries) before it, which is less than `span`."""
+    earlier, positions, results = key.shape[2] - query.shape[2], torch.arange(key.shape[2], device=key.device), []
+    for start in range(0, query.shape[2], _BLOCK):  # a whole packed row's mask would take gigabytes
+        block, sources = slice(start, start + _BLOCK), slice(max(0, earlier + start - span), earlier + start + _BLOCK)
+        distance = positions[earlier:][block, None] - positions[sources]
+        visible = (distance >= 0) & (distance <= reach[:, block, None])
+        results.append(masked_attention(query[:, :, block], key[:, :, sources], value[:, :, sources], visible))
+    return torch.cat(results, 2)
+
+
+def load_segment_attention(head_size: int, dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]:
+    if device.type == "cuda" and dtype == torch.bfloat16 and head_size in (16, 32, 64, 128) and find_spec("triton"):
+        from pgolf.kernels.attention.fused import fused_segment_attention
+
+        return fused_segment_attention
+    return segment_attention

@@ -1,0 +1,62 @@
+"""One layer: a mixer and an MLP, one after the other or side by side."""
+
+import torch
+from torch import Tensor, nn
+
+from pgolf.kernels.mlp import FusedMLP, squared_leaky_relu
+from pgolf.kernels.norm import normalise
+from pgolf.model.architecture import Architecture
+from pgolf.model.inlet import Segments
+from pgolf.model.parts import LayerState, Matrix
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int, hidden: int, slope: float) -> None:
+        super().__init__()
+        self.slope = slope
+        self.up = Matrix(width, hidden)
+        self.down = Matrix(hidden, width, zero=True)
+        self.fused: FusedMLP | None = None
+
+    def forward(self, x: Tensor, scale: Tensor) -> Tensor:
+        if self.fused:
+            return self.fused(x, self.up.weight, self.down.scaled(scale), self.slope)
+        return self.down(squared_leaky_relu(self.up(x), self.slope), scale)
+
+
+class Layer(nn.Module):
+    def __init__(self, architecture: Architecture, index: int) -> None:
+        super().__init__()
+        width = architecture.width
+        self.gain = (index + 1) ** -0.5 if architecture.depth_scale else 1.0
+        self.mix = nn.Parameter(torch.stack([torch.ones(width), torch.zeros(width)]))
+        self.mixer = architecture.mixers[architecture.layers[index]].build(width)
+        self.mixer_scale = nn.Parameter(torch.ones(width))
+        self.mlp = MLP(width, round(architecture.mlp_expand * width), architecture.mlp_slope)
+        self.mlp_scale = nn.Parameter(torch.ones(width))
+
+    def attend(
+        self, x: Tensor, embedded: Tensor, segments: Segments | None, state: LayerState
+    ) -> tuple[Tensor, Tensor, LayerState]:
+        """`x` with its share of the embedding, what the mixer adds to that, and the mixer's state."""
+        keep, inject = self.mix.to(x.dtype)
+        x = torch.addcmul(keep * x, inject, embedded)
+        y, state = self.mixer(normalise(x, self.gain), segments, state)
+        return x, self.mixer.out(y, self.mixer_scale), state
+
+    def feed(self, x: Tensor) -> Tensor:
+        """What the MLP adds."""
+        return self.mlp(normalise(x, self.gain), self.mlp_scale)
+
+
+class Lanes(nn.Module):
+    """Two residual streams. The mixer reads the first, the MLP the second, and each writes to both."""
+
+    def __init__(self, layers: int) -> None:
+        super().__init__()
+        self.keep = nn.Parameter(torch.full([layers, 2], 1.1))
+        self.post = nn.Parameter(torch.ones(layers, 2, 2))  # layer, mixer or MLP, lane
+
+    def forward(self, layer: int, lanes: tuple[Tensor, Tensor], mixed: Tensor, fed: Tensor) -> list[Tensor]:
+        weights = zip(lanes, self.keep[layer], *self.post[layer], strict=True)
+        return [keep * lane + of_mixer * mixed + of_mlp * fed for lane, keep, of_mixer, of_mlp in weights]

@@ -1,0 +1,139 @@
+import copy
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from tiny import CPU, LOOPED, VOCABULARY, configured, on_ranks, random_model
+
+from pgolf.checkpoint import outline
+from pgolf.errors import UserError
+from pgolf.scoring.adapters import Adapters
+from pgolf.scoring.score import Validation
+from pgolf.scoring.scorer import Scorer
+
+CONTEXT = configured("eval=windows", "train.window=64").eval
+LORA = replace(
+    configured("ttt=lora_phased").ttt, documents=2, chunk=8, context=24, rank=4, lr=3e-3, prefix=3, global_block=32
+)
+LENGTHS = [20, 50, 9, 33, 41]  # batches: [50], [41, 33], [20, 9]
+both_variants = pytest.mark.parametrize("lora", [LORA, replace(LORA, keep_keys=True)], ids=["rerun", "kept"])
+
+
+def text_of(lengths):
+    starts = np.cumsum([0, *lengths[:-1]])
+    tokens = np.random.default_rng(0).integers(2, VOCABULARY, sum(lengths) + 1).astype(np.uint16)
+    tokens[starts] = 1
+    return Validation(tokens, np.ones(sum(lengths), np.int16), starts, len(starts))
+
+
+def by_document(model, text, lora):
+    nats = Scorer(model, text, CONTEXT, lora, CPU).run()
+    return nats.tensor_split(text.document_starts[1:].tolist())
+
+
+def test_the_published_model_has_five_adapters_a_visit_and_one_for_the_head():
+    assert len(Adapters(outline(configured("model=recurrent11").model), 1, 96, 1.5).up) == 17 * 5 + 1
+
+
+def test_documents_run_longest_first_in_chunks_with_their_context():
+    chunks = Scorer(random_model(*LOOPED), text_of(LENGTHS), CONTEXT, LORA, CPU).chunks
+    assert [len(chunk) for chunk in chunks] == [1] * 7 + [2] * 5 + [1] + [2] * 2 + [1]
+    assert [chunk[0][1:4] for chunk in chunks[2:7:2]] == [(20, 36, 44), (36, 52, 60), (46, 68, 70)]
+
+
+def test_one_document_follows_the_specification():
+    """With the adapters merged into the weights, as far as they can be, and written out where not."""
+    model, text = random_model(*LOOPED, "model.layers=A", "model.loop=null", "model.lanes_from=null"), text_of([20])
+    scorer = Scorer(model, text, CONTEXT, LORA, CPU)
+    downs = {
+        place: down[0].detach().clone().requires_grad_() for (place, _), down in scorer.learner.adapters.down.items()
+    }
+    ups = {place: torch.zeros_like(up[0], requires_grad=True) for (place, _), up in scorer.learner.adapters.up.items()}
+    adam = torch.optim.AdamW([*downs.values(), *ups.values()], LORA.lr, (0.0, 0.999), 1e-10, 1.0)
+    layer, tokens, expected = model.layers[0], torch.from_numpy(text.tokens.astype(np.int64))[None], []
+
+    def norm(x):
+        return torch.nn.functional.rms_norm(x, [32])
+
+    for end in (8, 16, 20):
+        change = {place: 144 / 4 * ups[place] @ downs[place] for place in ups}
+        merged = {f"{m}.weight": getattr(layer.mixer, m).weight + change[f"0.{m}"] for m in ("query", "key", "value")}
+        x = layer.mix.sum(0) * model._inlet(tokens[:, :end], None, None)[0]
+        y = torch.func.functional_call(layer.mixer, merged, (norm(x), None, None))[0]
+        x = x + layer.mixer_scale * (layer.mixer.out(y) + norm(x) @ change["0.mixer"].T)
+        x = x + layer.feed(x) + layer.mlp_scale * (norm(x) @ change["0.mlp"].T)
+        logits = 30 * torch.tanh(norm(x) @ (model.embed.weight + change["head"]).T / 30)
+        nats = torch.nn.functional.cross_entropy(logits[0], tokens[0, 1 : end + 1], reduction="none")
+        expected.append(nats[8 * len(expected) :])
+        adam.zero_grad()
+        expected[-1].mean().backward()
+        adam.step()
+    torch.testing.assert_close(scorer.run(), torch.cat(expected), atol=2e-3, rtol=0)
+
+
+@both_variants
+@pytest.mark.parametrize("settings", [LOOPED, ()], ids=["looped", "hybrid"])
+def test_first_chunks_are_scored_by_the_frozen_model(lora, settings):
+    model, text = random_model(*settings), text_of(LENGTHS)
+    adapted, frozen = (by_document(model, text, replace(lora, lr=lr, phases=0)) for lr in (0.01, 0))
+    for ours, plain in zip(adapted, frozen, strict=True):
+        assert torch.equal(ours[:8], plain[:8])
+        assert (ours[8:] != plain[8:]).all()
+
+
+def test_kept_keys_change_nothing_without_adapters_inside_the_context():
+    model, text, off = random_model(*LOOPED), text_of(LENGTHS), replace(LORA, lr=0, phases=0)
+    for rerun, kept in zip(*(by_document(model, text, replace(off, keep_keys=k)) for k in (False, True)), strict=True):
+        torch.testing.assert_close(rerun[:24], kept[:24], atol=1e-4, rtol=0)
+
+
+@both_variants
+def test_only_the_warm_start_links_documents(lora):
+    model, text = random_model(*LOOPED), text_of(LENGTHS)
+    changed = copy.deepcopy(text)
+    changed.tokens[text.document_starts[4] + 3] += 1  # in the document of 41, whose row that of 20 inherits
+    pairs = zip(*(by_document(model, t, replace(lora, phases=0)) for t in (text, changed)), strict=True)
+    assert [torch.equal(*pair) for pair in pairs] == [False, True, True, True, False]
+
+
+def test_the_global_phase_is_clipped_sgd_on_the_shortest_scored_documents():
+    model, text = random_model(*LOOPED), text_of(LENGTHS)
+    scorer = Scorer(model, text, CONTEXT, replace(LORA, prefix=2, global_lr=0.1), CPU)
+    scorer.run()
+    joined = torch.from_numpy(np.concatenate([text.tokens[79:113], text.tokens[112:154]]).astype(np.int64))[None]
+    sgd = torch.optim.SGD(model.parameters(), momentum=0.9)
+    for block in range(2):  # of three: the last is skipped
+        sgd.zero_grad()
+        row = joined[:, 32 * block : 32 * block + 33]
+        model.nats(model(row[:, :-1])[0], row[:, 1:]).mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        sgd.param_groups[0]["lr"] = 0.1 * (1 + math.cos(math.pi * block / 2)) / 2
+        sgd.step()
+    torch.testing.assert_close(scorer.learner.model.state_dict(), model.state_dict())
+
+
+@both_variants
+def test_a_saved_state_replays_exactly(lora):
+    scorer = Scorer(random_model(*LOOPED), text_of(LENGTHS), CONTEXT, lora, CPU)
+    for _ in range(9):
+        scorer.step()
+    saved, whole = scorer.state_dict(), scorer.run()
+    scorer.load_state_dict(saved)
+    assert torch.equal(scorer.run(), whole)
+
+
+def _score_both():
+    model, text = random_model(*LOOPED), text_of(LENGTHS)
+    return [Scorer(model, text, CONTEXT, replace(LORA, keep_keys=keep), CPU).run() for keep in (False, True)]
+
+
+def test_three_ranks_match_one(tmp_path):
+    for together in on_ranks(3, _score_both, tmp_path):
+        torch.testing.assert_close(together, _score_both(), atol=2e-3, rtol=0)
+
+
+def test_other_contexts_are_refused():
+    with pytest.raises(UserError, match="use eval=windows"):
+        LORA.check_with(random_model(), configured("eval=sliding").eval)
