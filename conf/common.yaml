@@ -17,3 +17,10 @@ hydra:
   output_subdir: null
   help:
     app_name: pgolf
+    template: |
+      choices, as group=choice:
+
+      $APP_CONFIG_GROUPS
+      settings, as key.subkey=value:
+
+      $CONFIG

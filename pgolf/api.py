@@ -63,7 +63,8 @@ def score(
     data, tokenizer = checkpoint.data if val is None else replace(checkpoint.data, val=str(val)), _tokenizer(checkpoint)
     context = Sliding(checkpoint.window, temperature, max_docs, None, checkpoint.window if stride is None else stride)
     text = Validation.read(data.tokens("val", tokenizer, _cache()), tokenizer, max_docs)
-    return text.score(Scorer(checkpoint.model, text, context, None, Runtime(device)).run().numpy())
+    scorer = Scorer(checkpoint.model, text, context, None, Runtime(device))
+    return text.score(scorer.run().numpy(), scorer.window_positions().numpy())
 
 
 def _tokenizer(checkpoint: Checkpoint) -> Tokenizer:

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -24,18 +25,47 @@ from pgolf.report.layout import RESULT
 from pgolf.report.origin import Origin
 from pgolf.report.overrides import origin_of
 
-COMMANDS = {  # what each does, and examples of its arguments
-    "train": (
+
+class Command(NamedTuple):
+    summary: str
+    examples: list[str]
+    entry: str = "pgolf.pipeline:run"  # named, not imported: PyTorch takes seconds, and --help should not wait
+    hydra: bool = True  # whether the entry takes a Job composed from conf/NAME.yaml, or the plain arguments
+
+
+COMMANDS = {
+    "train": Command(
         "train a model, quantize it and score it",
         ["train.steps=100 quant=waterfill out=runs/first", "-m seed=1,2,3 out=runs/seeds"],
     ),
-    "quantize": (
+    "quantize": Command(
         "quantize a checkpoint and score it",
         ["checkpoint=runs/first quant.max_bytes=200000", "checkpoint=runs/first sweep=quant13"],
     ),
-    "eval": ("score a checkpoint or an artifact", ["checkpoint=runs/first eval=sliding ttt=chunk_sgd"]),
-    "import": ("convert a published script's weights", ["checkpoint=final_model.pt model=hybrid7"]),
-    "report": ("compare runs and sweeps", ["runs/first runs/seeds -o report.html"]),
+    "eval": Command("score a checkpoint or an artifact", ["checkpoint=runs/first eval=sliding ttt=chunk_sgd"]),
+    "import": Command("convert a published script's weights", ["checkpoint=final_model.pt model=hybrid7"]),
+    "audit": Command(
+        "check by experiment that a score obeys the challenge's rules",
+        ["checkpoint=runs/first ttt=chunk_sgd blend=bigram"],
+        "pgolf.commands.audit:run",
+    ),
+    "data": Command(
+        "train a tokenizer and write shards",
+        ["data.train='text/train-*.jsonl' data.val=text/val.jsonl out=data/mine"],
+        "pgolf.commands.data:run",
+    ),
+    "report": Command(
+        "compare runs and sweeps", ["runs/first runs/seeds -o report.html"], "pgolf.commands.report:main", hydra=False
+    ),
+    "workspace": Command(
+        "save a W&B workspace that compares a sweep's arms",
+        ["runs/seeds"],
+        "pgolf.commands.workspace:main",
+        hydra=False,
+    ),
+    "submit": Command(
+        "write the challenge's record folder", ["runs/seeds -o record"], "pgolf.commands.submit:main", hydra=False
+    ),
 }
 _HELP = {"-h", "--help"}
 
@@ -52,12 +82,10 @@ def main() -> None:
 
 def run_command(command: str) -> None:
     try:
-        if command == "report":
-            from pgolf.report.command import main as report
-
-            report(sys.argv[1:])
-        else:
+        if COMMANDS[command].hydra:
             _run_hydra(command)
+        else:
+            resolve_name(COMMANDS[command].entry)(sys.argv[1:])
     except (UserError, OSError, HydraException, OmegaConfBaseException) as error:
         sys.exit(f"Error: {_message(error)}")
     except KeyboardInterrupt:
@@ -65,14 +93,14 @@ def run_command(command: str) -> None:
 
 
 def _usage() -> str:
-    summaries = [f"  {name:10}{summary}" for name, (summary, _) in COMMANDS.items()]
-    examples = [f"  pgolf {name} {examples[0]}" for name, (_, examples) in COMMANDS.items()]
+    summaries = [f"  {name:11}{command.summary}" for name, command in COMMANDS.items()]
+    examples = [f"  pgolf {name} {command.examples[0]}" for name, command in COMMANDS.items()]
     more = "`pgolf COMMAND --help` lists a command's settings. `pgolf train` alone runs a small demo."
     return "\n".join(["usage: pgolf COMMAND [key=value ...]", "", *summaries, "", "examples:", *examples, "", more])
 
 
 def _introduction(command: str) -> str:
-    summary, examples = COMMANDS[command]
+    summary, examples, *_ = COMMANDS[command]
     usage = f"usage: pgolf {command} [-m] [group=choice ...] [key=value ...]"
     shown = [f"  pgolf {command} {example}" for example in examples]
     return "\n".join([usage, "", f"{summary.capitalize()}.", "", "examples:", *shown, ""])
@@ -119,7 +147,7 @@ def _recording(origin: Origin, folder: Path) -> Iterator[None]:
 
 
 def _report_sweep(arms: list[Path]) -> None:
-    from pgolf.report.command import report
+    from pgolf.commands.report import report
 
     try:
         report(arms)
@@ -131,7 +159,7 @@ def _run_job(command: str, config: DictConfig) -> float | None:
     """Returns the score, which is what Hydra's search plug-ins minimise."""
     import torch
 
-    from pgolf import pipeline, ranks
+    from pgolf import ranks
     from pgolf.config import Job
 
     hydra_config = HydraConfig.get()
@@ -153,7 +181,7 @@ def _run_job(command: str, config: DictConfig) -> float | None:
             require(nproc == 1, "torchrun has already started the ranks; leave nproc out")
         gpus = torch.cuda.device_count()
         require(not cuda or nproc <= gpus, f"nproc={nproc}, but there are {gpus} GPUs; device=cpu runs ranks on CPUs")
-        ranks.launch(partial(pipeline.run, job), nproc, cuda)
+        ranks.launch(partial(resolve_name(COMMANDS[command].entry), job), nproc, cuda)
     except Exception as error:
         if sweeping:  # Hydra goes on with the other arms, and in the end raises only the first failure
             print(f"{folder.name} failed: {error}", file=sys.stderr)

@@ -110,7 +110,7 @@ class Job:
             raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
         for key in plain.keys() - _KEYS:  # one of the user's own is fine if something reads it, or another arm may
             require(self.sweep or re.search(rf"[{{:]{re.escape(key)}\b", str(self.settings)), f"{key} is not a setting")
-        components = {group: _instantiate(group, plain.get(group)) for group in _GROUPS}
+        components = {group: build_component(group, plain.get(group)) for group in _GROUPS}
         launch = self.launch
         cache = Path(launch.cache).expanduser()
         return Config(**components, runtime=self.runtime, seed=launch.seed, cache=cache, plain=plain)
@@ -129,7 +129,7 @@ class Job:
         return OmegaConf.select(OmegaConf.create(self.settings), key)
 
 
-def _instantiate(group: str, settings: Any) -> Any:
+def build_component(group: str, settings: Any) -> Any:
     if not settings:
         return None
     require(isinstance(settings, dict) and "_target_" in settings, f"{group} has settings but no component: {settings}")

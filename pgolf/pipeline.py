@@ -37,7 +37,7 @@ def run(job: Job) -> None:
 
 def _run_stages(job: Job) -> None:
     training = job.command == "train"
-    config, checkpoint = _new_model(job) if training else _stored_model(job)
+    config, checkpoint = _new_model(job) if training else stored_model(job)
     assert checkpoint.tokenizer and config.eval
     reads_training_text = training or (config.quant and config.quant.reads_training_text)
     if reads_training_text:
@@ -72,7 +72,7 @@ def _new_model(job: Job) -> tuple[Config, Checkpoint]:
     return config, Checkpoint(model, config.data, config.train.window, tokenizer.sha256, tokenizer)
 
 
-def _stored_model(job: Job) -> tuple[Config, Checkpoint]:
+def stored_model(job: Job) -> tuple[Config, Checkpoint]:
     stored = load_checkpoint(job.checkpoint, job.tokenizer, job.config_dirs, prefer_float=job.command == "quantize")
     require(stored.tokenizer, f"the tokenizer of {job.checkpoint} is not beside it; name it with data.tokenizer=FILE")
     config = job.build(stored)

@@ -107,16 +107,18 @@ class Stages:
             hints = blend.hints(tokens) if blend else None
             scorer = Scorer(checkpoint.model, text, context, ttt, self.runtime, hints)
             self.results.note(order="strict" if scorer.strictly_ordered else "customary")
-            return {"nats": scorer.run()} | ({} if hints is None else {"hint_nats": scorer.hint_nats()})
+            scored = {"nats": scorer.run(), "positions": scorer.window_positions()}
+            return scored | ({} if hints is None else {"hint_nats": scorer.hint_nats()})
 
         self.results.note(order="strict", val_fingerprint=text.fingerprint)
         scored = run() if ttt else self._shared("score", checkpoint.model, (text.fingerprint, context, blend), run)
-        self._close(name, text.score(scored["nats"].numpy()), began, checkpoint)
+        positions = scored.pop("positions").numpy()
+        self._close(name, text.score(scored["nats"].numpy(), positions), began, checkpoint)
         if blend:
             on_device = {key: nats.to(device) for key, nats in scored.items()}
             vocab_size = checkpoint.model.embed.num_embeddings
             nats = blended(blend, tokens, on_device["nats"], on_device.get("hint_nats"), vocab_size)
-            self._close("blend", text.score(nats.cpu().numpy()), self._stage_began, checkpoint)
+            self._close("blend", text.score(nats.cpu().numpy(), positions), self._stage_began, checkpoint)
 
     def _close(self, name: str, score: Score, scoring_began: float, checkpoint: Checkpoint) -> None:
         now = time.perf_counter()

@@ -60,6 +60,10 @@ def test_a_run_leaves_what_it_promises(trained):
     rows = table_of(trained / "documents.csv")
     assert [int(row["bytes"]) for row in rows] == [len(" ".join(text.split()).encode()) for text in documents()[:12]]
     assert sum(float(row["ttt_nats"]) for row in rows) == pytest.approx(result["val_loss"] * result["val_targets"])
+    bands = [row for row in table_of(trained / "positions.csv") if (row["stage"], row["within"]) == ("ttt", "window")]
+    assert sum(float(b["loss"]) * int(b["targets"]) for b in bands) / result["val_targets"] == pytest.approx(
+        result["val_loss"]
+    )
     assert sum(int(row["bytes"]) for row in table_of(trained / "tensors.csv")) == result["artifact_bytes"]
     assert yaml.safe_load((trained / "config.yaml").read_text())["eval"]["window"] == 64
     assert "| quantized |" in (trained / "run.log").read_text()

@@ -222,3 +222,19 @@ def test_bits_per_byte_divides_once():
     score = text.score(np.arange(30, dtype=np.float32))
     assert score.document_nats.tolist() == [45, 145, 245]
     assert score.bpb == pytest.approx(435 / math.log(2) / text.target_bytes.sum())
+
+
+def test_loss_by_position_in_documents_and_windows():
+    text = random_text(11, documents=2)  # its documents have five targets each
+    context = configured("eval=sliding", "train.window=4", "eval.stride=3").eval
+    positions = Scorer(random_model(), text, context, None, CPU).window_positions().numpy()
+    assert positions.tolist() == [0, 1, 2, 3, 1, 2, 3, 1, 2, 3]
+    assert text.score(np.arange(10.0), positions).by_position == [
+        ("document", 0, 0, 2, 2.5),
+        ("document", 1, 1, 2, 3.5),
+        ("document", 2, 3, 4, 5.0),
+        ("document", 4, 7, 2, 6.5),
+        ("window", 0, 0, 1, 0.0),
+        ("window", 1, 1, 3, 4.0),
+        ("window", 2, 3, 6, 5.5),
+    ]

@@ -10,7 +10,7 @@ import yaml
 from pgolf.errors import UserError
 
 RESULT, CURVES, DOCUMENTS, TENSORS = "result.json", "curves.jsonl", "documents.csv", "tensors.csv"
-CONFIG, ORIGIN, LOG = "config.yaml", "origin.json", "run.log"
+POSITIONS, CONFIG, ORIGIN, LOG = "positions.csv", "config.yaml", "origin.json", "run.log"
 VERSION = 1  # of result.json
 
 

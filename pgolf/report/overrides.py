@@ -15,7 +15,7 @@ def origin_of(hydra: HydraConf, command: str, arguments: list[str]) -> Origin:
     sweep_file = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
     asked = {_key(text): text for text in (*sweep_file, *arguments) if "=" in text}  # the command line wins
     swept = [text for key, text in overrides.items() if key in asked and parse(asked[key]).is_sweep_override()]
-    unused = _INHERITED if command in ("eval", "quantize") else ()
+    unused = _INHERITED if command in ("eval", "quantize", "audit") else ()
     choices = {
         group: choice
         for group, choice in hydra.runtime.choices.items()

@@ -15,7 +15,7 @@ from pgolf import ranks
 from pgolf.files import write_atomically
 from pgolf.progress import log
 from pgolf.quant.artifact import CAP, within_cap
-from pgolf.report.layout import CURVES, DOCUMENTS, RESULT, TENSORS, VERSION
+from pgolf.report.layout import CURVES, DOCUMENTS, POSITIONS, RESULT, TENSORS, VERSION
 from pgolf.report.loggers import Mirror
 from pgolf.scoring.score import Score
 
@@ -25,6 +25,7 @@ class Results:
         self.folder, self.mirror = folder, mirror
         self.result: dict[str, Any] = {"version": VERSION, "finished": False, "stages": []}
         self._documents: dict[str, list] = {}
+        self._positions: list[dict[str, Any]] = []
         if ranks.rank() == 0:
             (folder / CURVES).unlink(missing_ok=True)  # of an attempt that failed before it had any result
 
@@ -49,6 +50,8 @@ class Results:
         self._documents |= {"bytes": score.document_bytes.tolist(), f"{name}_nats": score.document_nats.tolist()}
         rows = zip(*self._documents.values(), strict=True)
         self._write_table(DOCUMENTS, [dict(zip(self._documents, row, strict=True)) for row in rows])
+        self._positions += [{"stage": name, **band._asdict()} for band in score.by_position]
+        self._write_table(POSITIONS, self._positions)
         log.info(f"{name}: {'diverged' if diverged else score}")
         self._save()
 

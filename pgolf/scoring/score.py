@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,16 @@ from pgolf.data.shards import TokenStream
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import require
 from pgolf.files import fingerprint
+
+
+class Band(NamedTuple):
+    """The targets at one octave of positions, counted from the start of their document or of their window."""
+
+    within: Literal["document", "window"]
+    first: int
+    last: int
+    targets: int
+    loss: float  # nats per target
 
 
 @dataclass(frozen=True)
@@ -35,12 +46,21 @@ class Validation:
     def fingerprint(self) -> str:
         return fingerprint(self.tokens.tobytes(), self.target_bytes.tobytes())
 
-    def score(self, nats: np.ndarray) -> "Score":
-        """From the loss of every target."""
+    def score(self, nats: np.ndarray, window_positions: np.ndarray | None = None) -> "Score":
+        """From the loss of every target, and where it stood in its window."""
         starts = self.document_starts
         document_nats = np.add.reduceat(nats, starts, dtype=np.float64)
         document_bytes = np.add.reduceat(self.target_bytes, starts, dtype=np.int64)
-        return Score(document_nats, document_bytes, len(nats), self.all_documents)
+        bands = _bands("document", np.arange(len(nats)) - starts.repeat(np.diff(starts, append=len(nats))), nats)
+        if window_positions is not None:
+            bands += _bands("window", window_positions, nats)
+        return Score(document_nats, document_bytes, len(nats), self.all_documents, bands)
+
+
+def _bands(within: Literal["document", "window"], positions: np.ndarray, nats: np.ndarray) -> list[Band]:
+    octaves = np.frexp(positions)[1]  # 0, 1, 2 to 3, 4 to 7, ...
+    totals = enumerate(zip(np.bincount(octaves).tolist(), np.bincount(octaves, nats).tolist(), strict=True))
+    return [Band(within, 2**octave // 2, 2**octave - 1, n, total / n) for octave, (n, total) in totals if n]
 
 
 @dataclass(frozen=True)
@@ -49,6 +69,7 @@ class Score:
     document_bytes: np.ndarray
     targets: int
     all_documents: int
+    by_position: list[Band]
 
     @property
     def bytes(self) -> int:

@@ -73,6 +73,12 @@ class Scorer:
     def hint_nats(self) -> Tensor:
         return self._gathered(1)
 
+    def window_positions(self) -> Tensor:
+        """For each target, how many tokens of its window the model read before its input."""
+        windows = sorted(chain(*self.chunks), key=lambda window: window.first)
+        starts = np.repeat([window.start for window in windows], [window.targets for window in windows])
+        return torch.from_numpy(np.arange(len(starts)) - starts).int()
+
     def step(self) -> None:
         entering = dict(self.carried)
         self._read_chunk(self.carried, scoring=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from pgolf.errors import require
 from pgolf.files import write_atomically
 from pgolf.report.comparison import Comparison, compare
-from pgolf.report.layout import DOCUMENTS, TENSORS
+from pgolf.report.layout import DOCUMENTS, POSITIONS, TENSORS
 from pgolf.report.runs import read_runs
 from pgolf.report.text import as_csv, as_markdown, show
 
@@ -37,7 +37,10 @@ def report(folders: Sequence[Path], outputs: Sequence[Path] = ()) -> None:
     for path in outputs:
         require(path.suffix.lower() in _SUFFIXES, f"{path} must end in one of {', '.join(_SUFFIXES)}")
         require(not path.is_dir(), f"{path} is a folder")
-        require(path.name not in (DOCUMENTS, TENSORS), f"{path.name} is the name of a run's own file; choose another")
+        require(
+            path.name not in (DOCUMENTS, POSITIONS, TENSORS),
+            f"{path.name} is the name of a run's own file; choose another",
+        )
     comparisons = compare(read_runs(folders))
     show(comparisons)
     for path in outputs:

@@ -1,0 +1,1 @@
+"""The commands besides train, quantize, eval and import, which are the pipeline."""
