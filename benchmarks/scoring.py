@@ -1,12 +1,12 @@
-"""The scorer's steady rate on one GPU, in targets a second.
+"""The scorer's rate on one GPU, in targets a second.
 
-    python benchmarks/scoring.py eval=stream ttt=none [compile=true]
+    python benchmarks/scoring.py [--targets N] eval=stream ttt=none [compile=true]
 
-The overrides apply on top of experiment=hybrid7_minute. Tokens are random. The first chunks, which compile and warm
-the lanes, are left out.
+The overrides apply on top of experiment=hybrid7_minute. Tokens are random. The text is scored twice, and the second
+pass is timed: the first compiles.
 """
 
-import sys
+import argparse
 import time
 
 import numpy as np
@@ -16,30 +16,29 @@ from recipes import configured, random_model, random_tokens
 from pgolf.scoring.score import Validation
 from pgolf.scoring.scorer import Scorer
 
-TARGETS, WARM_UP = 32 * 4096 * 24, 4
 
-
-def prepare(overrides):
+def prepare(overrides, targets):
     config = configured(overrides)
-    tokens = random_tokens(config.model, [TARGETS + 1]).numpy().astype(np.uint16)
-    text = Validation(tokens, np.ones(TARGETS, np.int16), np.union1d([0], np.flatnonzero(tokens[:-1] == 1)), 0)
-    scorer = Scorer(random_model(config.model), text, config.eval, config.ttt, config.runtime)
-    for _ in range(WARM_UP):
-        scorer.step()
+    model, tokens = random_model(config.model), random_tokens(config.model, [targets + 1]).numpy().astype(np.uint16)
+    text = Validation(tokens, np.ones(targets, np.int16), np.union1d([0], np.flatnonzero(tokens[:-1] == 1)), 0)
+    scorer = Scorer(model, text, config.eval, config.ttt, config.runtime)
+    start, began = scorer.state_dict(), time.perf_counter()
+    scorer.run()
+    print(f"first pass {time.perf_counter() - began:.1f} s")
+    scorer.load_state_dict(start)
     return scorer
 
 
-def report(scorer, steps=16):
-    chunks = scorer.chunks[scorer.done : scorer.done + steps]
+def report(scorer):
     torch.cuda.synchronize()
     began = time.perf_counter()
-    for _ in chunks:
-        scorer.step()
-    torch.cuda.synchronize()
-    rate = sum(window.targets for chunk in chunks for window in chunk) / (time.perf_counter() - began)
+    rate = len(scorer.run()) / (time.perf_counter() - began)
     print(f"{rate / 1e6:.3f} M targets/s, peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
 
 
 if __name__ == "__main__":
-    print(torch.cuda.get_device_name(), "torch", torch.__version__, *sys.argv[1:])
-    report(prepare(sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--targets", type=int, default=4096 * (1 + 32 * 24))
+    arguments, overrides = parser.parse_known_args()
+    print(torch.cuda.get_device_name(), "torch", torch.__version__, *overrides)
+    report(prepare(overrides, arguments.targets))

@@ -43,9 +43,10 @@ class Runtime(Settings):
         return self.cuda if self.compile == "auto" else self.compile
 
     def rows(self, window: int) -> int:
-        """How many windows to run at once outside training: 131,072 tokens on a GPU of 80 GB."""
+        """How many windows to run at once outside training: 131,072 tokens on a GPU of 80 GB or more."""
         memory = torch.cuda.get_device_properties(self.torch_device).total_memory if self.cuda else 0
-        return max(1, max(4096, 1 << (memory // 500_000).bit_length() >> 1) // window)
+        tokens = 1 << (memory // 500_000).bit_length() >> 1
+        return max(1, min(max(4096, tokens), 131_072) // window)
 
     def synchronize(self) -> None:
         if self.cuda:

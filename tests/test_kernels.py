@@ -1,4 +1,4 @@
-"""The attention, loss, MLP and trellis kernels against their references: on a GPU, or in Triton's interpreter."""
+"""The kernels other than the scan against their references: on a GPU, or in Triton's interpreter."""
 
 import os
 import subprocess
@@ -17,6 +17,8 @@ from pgolf.kernels.loss import plain_loss
 from pgolf.kernels.loss.fused import fused_loss
 from pgolf.kernels.mlp import plain_mlp
 from pgolf.kernels.mlp.fused import fused_mlp
+from pgolf.kernels.rmsprop import rmsprop
+from pgolf.kernels.rmsprop.fused import fused_rmsprop
 from pgolf.kernels.trellis import best_path
 from pgolf.kernels.trellis.fused import fused_best_path
 from pgolf.model.inlet import positions_in_documents
@@ -77,6 +79,21 @@ def test_fused_segment_attention_is_as_accurate_as_the_plain_one(queries, keys, 
     tensors = [torch.randn(2, *shape, size) for shape in [(4, queries), (2, keys), (2, keys)]]
     reach = positions_in_documents(torch.rand(2, queries, device=DEVICE) < 0.02, keys - queries) % span
     assert errors(fused_segment_attention, segment_attention, tensors, HALF, reach, span).max() < torch.finfo(HALF).eps
+
+
+@runs_kernels
+@pytest.mark.parametrize("update", [rmsprop, fused_rmsprop])
+def test_rmsprop_is_adamw_without_momentum(update):
+    weights = torch.randn(3, 1001, device=DEVICE)
+    squares, cast, expected = torch.zeros_like(weights), weights.to(HALF), weights.clone()
+    adam = torch.optim.AdamW([expected], 0.01, (0.0, 0.99), 1e-10, 0.5)
+    for step in (1, 2, 3):
+        gradients = torch.randn_like(cast) * (torch.rand_like(cast) < 0.7)
+        update(weights, squares, gradients, cast, 0.01, 0.99, 1 - 0.01 * 0.5, step)
+        expected.grad = gradients.float()
+        adam.step()
+    torch.testing.assert_close(weights, expected)
+    assert torch.equal(cast, weights.to(HALF))
 
 
 @runs_kernels

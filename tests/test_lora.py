@@ -9,7 +9,9 @@ from tiny import CPU, LOOPED, VOCABULARY, configured, on_ranks, random_model
 
 from pgolf.checkpoint import outline
 from pgolf.errors import UserError
+from pgolf.runtime import Runtime
 from pgolf.scoring.adapters import Adapters
+from pgolf.scoring.replay import Replay
 from pgolf.scoring.score import Validation
 from pgolf.scoring.scorer import Scorer
 
@@ -96,6 +98,29 @@ def test_only_the_warm_start_links_documents(lora):
     changed.tokens[text.document_starts[4] + 3] += 1  # in the document of 41, whose row that of 20 inherits
     pairs = zip(*(by_document(model, t, replace(lora, phases=0)) for t in (text, changed)), strict=True)
     assert [torch.equal(*pair) for pair in pairs] == [False, True, True, True, False]
+
+
+def test_a_row_that_has_ended_still_decays():
+    lora = replace(LORA, documents=2, phases=0, lr=0.1)
+    scorer = Scorer(random_model(*LOOPED), text_of([3, 4, 5, 40]), CONTEXT, lora, CPU)
+    before = scorer.learner.adapters.down["head", 0][1].clone()
+    for _ in range(5):  # the document of 40 takes four steps, and that of 5 learns nothing
+        scorer.step()
+    torch.testing.assert_close(scorer.learner.adapters.down["head", 0][1], 0.9**4 * before)
+
+
+@pytest.mark.parametrize("settings", [LOOPED, ()], ids=["looped", "hybrid"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_replaying_at_fixed_shapes_changes_nothing(device, settings):
+    """On a CPU the shapes are fixed, but there are no graphs."""
+    model, text = random_model(*settings), text_of([*LENGTHS, *range(5, 20)])
+    lora = replace(LORA, keep_keys=True, documents=10, prefix=10)
+    replayed = Scorer(model, text, CONTEXT, lora, Runtime(device, "float32"))
+    if device == "cpu":
+        replayed.learner.replay = Replay(replayed.learner.model, 10, lora.chunk, lora.context, lambda forward: forward)
+    plain = Scorer(model, text, CONTEXT, lora, Runtime(device, "float32", compile=False))
+    torch.testing.assert_close(replayed.run(), plain.run(), atol=2e-3, rtol=0)
+    assert (sorted(replayed.learner.replay.passes), plain.learner.replay) == ([8, 10], None)
 
 
 def test_the_global_phase_is_clipped_sgd_on_the_shortest_scored_documents():

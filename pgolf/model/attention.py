@@ -81,6 +81,8 @@ class AttentionMixer(Mixer):
         query = (rotate(normalise(query), table) * self.query_gain[:, None]).to(x.dtype)
         key = rotate(normalise(key), table).to(x.dtype)
 
+        if segments is not None and state is not None:  # a state may have more room than there have been tokens
+            segments = segments._replace(reach=segments.reach.minimum(positions))
         y, keys, values = self._attend(
             query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), segments, state
         )
@@ -119,11 +121,11 @@ class AttentionMixer(Mixer):
         return {}
 
     def sampling_state(self, batch: int, length: int) -> KeyValueSlots:
-        keys = self.key.weight.new_zeros(batch, self.settings.kv_heads, length, self.head_size)
+        keys = self.key.weight.new_zeros(batch, length, self.settings.kv_heads, self.head_size).transpose(1, 2)
         return KeyValueSlots(keys, torch.zeros_like(keys), keys.new_zeros(batch, 1, dtype=torch.int64))
 
-    def recent(self, state: KeyValues, tokens: int) -> KeyValues | None:
-        return state._replace(keys=state.keys[:, :, -tokens:], values=state.values[:, :, -tokens:]) if tokens else None
+    def recent(self, state: KeyValues | KeyValueSlots, tokens: int) -> KeyValues | None:
+        return KeyValues(state.keys[:, :, -tokens:], state.values[:, :, -tokens:], state.position) if tokens else None
 
 
 def _appended(earlier: Tensor, later: Tensor) -> Tensor:

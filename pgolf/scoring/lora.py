@@ -4,6 +4,7 @@ now and then all weights train on documents that are finished."""
 import copy
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -22,6 +23,7 @@ from pgolf.runtime import Runtime
 from pgolf.scoring.adapters import HEAD, Adapters
 from pgolf.scoring.contexts import Context, Window, Windows
 from pgolf.scoring.learner import Adaptation, Learner
+from pgolf.scoring.replay import Replay
 from pgolf.scoring.score import Validation
 from pgolf.settings import Count, Decay, Natural, NonNegative, Positive
 
@@ -86,13 +88,21 @@ class _LoraLearner(Learner):
         self.master = copy.deepcopy(model)
         self.lanes = range(ranks.rank(), len(max(batches, key=len)), ranks.count())
         self.adapters = Adapters(self.model, len(self.lanes), settings.rank, settings.alpha / settings.rank)
+        self.keep = 1 - settings.lr * settings.weight_decay  # of an adapter, at each step
+        self.replay = None
+        one_batch = len(self.lanes) <= (context.batch or runtime.rows(settings.chunk))
+        if settings.keep_keys and runtime.cuda and runtime.compile is not False and one_batch:
+            with suppress(NotImplementedError):  # a mixer with no state of fixed shape
+                self.replay = Replay(self.model, len(self.lanes), settings.chunk, settings.context)
         self._restart(seed=0)
 
     def learns_from(self, chunk: int) -> bool:
         return chunk not in self.finished and self.settings.lr > 0
 
     def read(self, batch: list[Window], tokens: Tensor, state: State | None) -> tuple[Tensor, State | None]:
-        self.adapters.rows = slice(self.lanes.index(batch[0].lane), self.lanes.index(batch[-1].lane) + 1)
+        self.adapters.first_row = self.lanes.index(batch[0].lane)
+        if self.replay:
+            return self.replay(tokens, state)
         if not self.settings.keep_keys:
             return self.model(tokens)[0], None
         hidden, state = self.model(tokens, state, self.settings.context)
@@ -109,23 +119,21 @@ class _LoraLearner(Learner):
 
     def update(self, chunk: int, again: Callable[[], None]) -> None:
         if self.learns_from(chunk):
-            for parameter in self.adapters.parameters():  # on a rank whose rows have all ended, they still decay
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+            step = chunk - max((last for last in self.finished if last < chunk), default=-1)
+            running = sum(lane < len(self.chunks[chunk]) for lane in self.lanes)
+            self.adapters.step(running, self.settings.lr, self.settings.beta2, self.keep, step)
         elif chunk in self.finished and chunk + 1 < len(self.chunks):
             self._finish_batch(chunk)
 
     def state_dict(self) -> dict[str, Any]:
-        adapters = [parameter.detach() for parameter in self.adapters.parameters()]
-        return {"model": self.master.state_dict(), "adapters": adapters, "optimizer": self.optimizer.state_dict()}
+        return {"model": self.master.state_dict(), "weights": self.adapters.weights, "squares": self.adapters.squares}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for model in (self.master, self.model):
             model.load_state_dict(state["model"])
-        with torch.no_grad():
-            torch._foreach_copy_(self.adapters.parameters(), state["adapters"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        self.adapters.weights.copy_(state["weights"])
+        self.adapters.squares.copy_(state["squares"])
+        self.adapters.refresh()
 
     def _finish_batch(self, chunk: int) -> None:
         settings, latest = self.settings, len(self.finished[chunk])
@@ -135,21 +143,16 @@ class _LoraLearner(Learner):
         for count in due:
             self._train_on([document for document in self.rising if document in scored][:count])
         # A full batch hands its A on to the next: the warm start.
+        steps = [math.ceil(len(document) / settings.chunk) for document in self.finished[chunk]]
+        for weights, lane in zip(self.adapters.weights, self.lanes, strict=True):
+            if lane < latest:  # it decays through the steps that its row sat out
+                weights *= self.keep ** max(0, steps[0] - 1 - steps[lane])
         self._restart(seed=chunk + 1 if due or latest < settings.documents else None)
 
     def _restart(self, seed: int | None) -> None:
-        settings = self.settings
         if seed is not None:
-            self.adapters.randomise([seed * settings.documents + lane for lane in self.lanes])
-        self.adapters.silence()
-        self.optimizer = torch.optim.AdamW(
-            self.adapters.parameters(),
-            settings.lr,
-            (0.0, float(settings.beta2)),
-            1e-10,
-            settings.weight_decay,
-            fused=True,
-        )
+            self.adapters.randomise([seed * self.settings.documents + lane for lane in self.lanes])
+        self.adapters.restart()
 
     def _train_on(self, documents: list[range]) -> None:
         """The global phase: one pass of SGD on all weights, without adapters. The last block is left out."""

@@ -1,0 +1,65 @@
+"""Short chunks on a kept state, replayed as CUDA graphs. Launched one by one, their kernels leave a GPU idle."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pgolf.model.language_model import LanguageModel
+from pgolf.model.parts import State, map_state
+
+Forward = Callable[[], tuple[Tensor, State]]
+
+_FEWEST_ROWS = 8  # fewer would be no faster
+
+
+def as_graphs(forward: Forward) -> Forward:
+    """`forward` and its backward pass must read and write the same memory every time. So do the results."""
+    forward()[0].sum().backward()  # compiles and loads every kernel, which a graph cannot do
+    forward_graph, backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(forward_graph, capture_error_mode="thread_local"):
+        hidden, state = forward()
+    d_hidden = torch.zeros_like(hidden)
+    with torch.cuda.graph(backward_graph, forward_graph.pool(), capture_error_mode="thread_local"):
+        hidden.backward(d_hidden)
+
+    def backward(gradient: Tensor) -> None:
+        d_hidden.copy_(gradient)
+        backward_graph.replay()
+
+    def replay() -> tuple[Tensor, State]:
+        forward_graph.replay()
+        leaf = hidden.detach().requires_grad_()
+        leaf.register_hook(backward)
+        return leaf, state
+
+    return replay
+
+
+class Replay:
+    """Pads every batch to `length` tokens, a state of `span` tokens, and a power of two of rows: few shapes in all."""
+
+    def __init__(
+        self, model: LanguageModel, rows: int, length: int, span: int, record: Callable[[Forward], Forward] = as_graphs
+    ) -> None:
+        self.model, self.span, self.record = model, span, record
+        self.tokens = model.embed.weight.new_zeros(rows, length, dtype=torch.int64)
+        self.state = model.recent(model.sampling_state(rows, span), span)
+        self.passes: dict[int, Forward] = {}
+
+    def __call__(self, tokens: Tensor, state: State | None) -> tuple[Tensor, State]:
+        """The results hold until the next call."""
+        count, length = tokens.shape
+        rows = min(len(self.tokens), max(_FEWEST_ROWS, 1 << (count - 1).bit_length()))
+        self.tokens[:count, :length] = tokens
+        state = state or self.model.recent(self.model.sampling_state(count, self.span), self.span)
+        map_state(lambda fixed, given: fixed[:count].copy_(given), self.state, state)
+        if rows not in self.passes:
+            with torch.enable_grad():
+                self.passes[rows] = self.record(lambda: self._forward(rows))
+        hidden, after = self.passes[rows]()
+        return hidden[:count, :length], after
+
+    def _forward(self, rows: int) -> tuple[Tensor, State]:
+        hidden, after = self.model(self.tokens[:rows], map_state(lambda part: part[:rows], self.state), self.span)
+        return hidden, self.model.recent(map_state(Tensor.detach, after), self.span)
