@@ -5,6 +5,7 @@ import struct
 from itertools import islice
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 from hypothesis import given
@@ -13,7 +14,7 @@ from tiny import configured, documents, stream_of, write_jsonl
 
 from pgolf.data.batches import batches
 from pgolf.data.documents import find_files, read_documents
-from pgolf.data.shards import TokenStream, write_shards
+from pgolf.data.shards import TokenStream, read_blocks, write_shards
 from pgolf.data.sources import PythonDocs, Text
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError
@@ -21,6 +22,12 @@ from pgolf.scoring.score import Validation
 
 TEXTS = ["One line.\nAnother, with é and \u2028 in it.", "The second."]
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS).encode()
+
+
+def parquet(**columns):
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.table(columns), sink, row_group_size=2)
+    return sink.getvalue().to_pybytes()
 
 
 @pytest.fixture(scope="module")
@@ -42,9 +49,11 @@ def bytes_of(tokenizer, *texts):
         ("with space [1].JSONL", LINES.rstrip()),
         ("packed.JSONL.GZ", gzip.compress(LINES)),
         ("packed.jsonl.xz", lzma.compress(LINES)),
+        ("rows [1].PARQUET", parquet(url=[1, 2, 3], text=[TEXTS[0], "", TEXTS[1]])),
+        ("categories.parquet", parquet(text=pyarrow.array(TEXTS).dictionary_encode())),
     ],
 )
-def test_jsonl_as_people_save_it(tmp_path, name, content):
+def test_documents_as_people_save_it(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert list(read_documents(find_files(str(tmp_path / name), "data.val"), "text")) == TEXTS
 
@@ -62,10 +71,14 @@ def test_a_text_file_is_one_document(tmp_path):
         ("a.jsonl", b'{"text": null}', "line 1: the field 'text' is not text"),
         ("a.jsonl", b'["x"]', "line 1: expected an object"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .*surrogate"),
-        ("a.txt", "café".encode("cp1252"), "a.txt is not UTF-8"),
-        ("a.txt", "cafe".encode("utf-16-le"), "a.txt is not UTF-8"),
+        ("a.txt", "tea\ncafé".encode("cp1252"), "a.txt, line 2: not UTF-8"),
+        ("a.txt", "cafe".encode("utf-16-le"), "a.txt, line 1: not UTF-8"),
         ("a.jsonl.xz", lzma.compress(LINES)[:-9], "a.jsonl.xz cannot be read"),
         ("a.jsonl.gz", LINES, "a.jsonl.gz cannot be read"),
+        ("a.jsonl", LINES + '{"text": "café"}'.encode("cp1252"), "a.jsonl, line 3: not UTF-8"),
+        ("a.parquet", parquet(body=TEXTS), r"a.parquet: no column 'text' among \['body'\].*data.field"),
+        ("a.parquet", parquet(text=[*TEXTS, None]), "a.parquet, row 3: the column 'text' is not text"),
+        ("a.parquet", parquet(text=TEXTS)[:-9], "a.parquet cannot be read as Parquet"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
@@ -87,13 +100,18 @@ def test_bytes_are_those_of_the_text(tokenizer, texts):
     assert sum(bytes_of(tokenizer, *texts)) == sum(len(text.encode()) for text in texts)
 
 
-def test_workers_do_not_change_the_shards(tokenizer, tmp_path):
-    for threads in (1, 4):
-        (tmp_path / str(threads)).mkdir()
-        write_shards(tokenizer.encode(documents(), threads), tmp_path / str(threads), 5000)
-    one, four = ([file.read_bytes() for file in sorted((tmp_path / name).iterdir())] for name in "14")
-    assert len(one) > 1
-    assert one == four
+@pytest.mark.parametrize("characters", [1, 2000])
+def test_batches_change_neither_tokens_nor_their_order(tokenizer, monkeypatch, characters):
+    alone = [next(tokenizer.encode([text])).tolist() for text in documents()]
+    monkeypatch.setattr("pgolf.data.tokenizer._BATCH_CHARACTERS", characters)
+    assert [tokens.tolist() for tokens in tokenizer.encode(documents(), 2)] == alone
+
+
+def test_blocks_hold_whole_documents_however_shards_and_reads_cut_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("pgolf.data.shards._BLOCK_TOKENS", 3)
+    write_shards([np.array([1, 5, 6, 7, 8, 9, 1, 1, 5, 1, 6, 7])], tmp_path, shard_tokens=5)
+    blocks = [block.tolist() for block in read_blocks(sorted(tmp_path.iterdir()), bos=1, vocab_size=10)]
+    assert blocks == [[1, 5, 6, 7, 8, 9, 1], [1, 5], [1, 6, 7]]
 
 
 def test_shards_have_the_challenges_layout_and_documents_straddle_them(tmp_path):

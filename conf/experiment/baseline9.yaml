@@ -1,7 +1,7 @@
 # @package _global_
-# The challenge's starter, for FineWeb in the challenge's layout.
+# The challenge's starter, for FineWeb.
 defaults:
-  - override /data: shards
+  - override /data: fineweb_sp1024
   - override /model: baseline9
   - override /optim: baseline9
   - override /train: baseline9
@@ -9,7 +9,3 @@ defaults:
   - override /eval: windows
   - override /ttt: none
   - _self_
-data:
-  train: data/datasets/fineweb10B_sp1024/fineweb_train_*.bin
-  val: data/datasets/fineweb10B_sp1024/fineweb_val_*.bin
-  tokenizer: data/tokenizers/fineweb_1024_bpe.model

@@ -1,4 +1,4 @@
-"""Documents from files: one for each line of a JSONL file, or one for a whole text file."""
+"""Documents from files: one for each line of JSONL or row of Parquet, or one for a whole text file."""
 
 import glob
 import gzip
@@ -7,12 +7,13 @@ import lzma
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from pgolf.errors import UserError, require
 
 _OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".xz": lzma.open}
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
+_PARQUET_ROWS, _PARQUET_BUFFER = 256, 1 << 20  # without a buffer, a whole row group is read at once
 
 
 def find_files(pattern: str | None, key: str) -> list[Path]:
@@ -30,28 +31,37 @@ def find_files(pattern: str | None, key: str) -> list[Path]:
 def read_documents(files: Iterable[Path], field: str) -> Iterator[str]:
     """Documents that hold nothing but white space are left out."""
     for path in files:
+        read = {"jsonl": _json_lines, "parquet": _parquet_rows, "text": _whole_file}[format_of(path)]
         try:
-            with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as file:
-                texts = _texts(file, path, field) if is_json_lines(path) else [file.read()]
-                for text in filter(str.strip, texts):
-                    require(is_json_lines(path) or "\0" not in text, f"{path} is not UTF-8 text: it has NUL bytes")
-                    yield text
-        except UnicodeDecodeError as error:
-            raise UserError(f"{path} is not UTF-8 text ({error.reason}); shards need data=shards") from None
+            yield from filter(str.strip, read(path, field))
         except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
             raise UserError(f"{path} cannot be read: {error}") from None
 
 
-def is_json_lines(path: Path) -> bool:
+def format_of(path: Path) -> Literal["jsonl", "parquet", "text"]:
+    if path.suffix.lower() == ".parquet":
+        return "parquet"
     unpacked = path.with_suffix("") if path.suffix.lower() in _OPENERS else path
-    return unpacked.suffix.lower() in _JSON_LINES
+    return "jsonl" if unpacked.suffix.lower() in _JSON_LINES else "text"
 
 
-def _texts(lines: Iterable[str], path: Path, field: str) -> Iterator[str]:
-    for number, line in enumerate(lines, 1):
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Each line, after its place. Bad bytes are let through the decoder, which would not know their line."""
+    with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(file, 1):
+            place = f"{path}, line {number}"
+            require("\0" not in line and _is_unicode(line), f"{place}: not UTF-8 text (shards need data=shards)")
+            yield place, line
+
+
+def _whole_file(path: Path, field: str) -> Iterator[str]:
+    yield "".join(line for _, line in _lines(path))
+
+
+def _json_lines(path: Path, field: str) -> Iterator[str]:
+    for place, line in _lines(path):
         if not line.strip():
             continue
-        place = f"{path}, line {number}"
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
@@ -59,8 +69,28 @@ def _texts(lines: Iterable[str], path: Path, field: str) -> Iterator[str]:
         require(isinstance(record, dict), f'{place}: expected an object such as {{"{field}": "..."}}')
         require(field in record, f"{place}: no field {field!r} among {list(record)}; name it with data.field=")
         require(isinstance(record[field], str), f"{place}: the field {field!r} is not text")
-        try:
-            record[field].encode()
-        except UnicodeEncodeError:
-            raise UserError(f"{place}: the text has half of a surrogate pair, which is no character") from None
+        require(_is_unicode(record[field]), f"{place}: the text has half of a surrogate pair, which is no character")
         yield record[field]
+
+
+def _parquet_rows(path: Path, field: str) -> Iterator[str]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=_PARQUET_BUFFER, pre_buffer=False) as file:
+            columns = file.schema_arrow.names
+            require(field in columns, f"{path}: no column {field!r} among {columns}; name it with data.field=")
+            batches = file.iter_batches(_PARQUET_ROWS, columns=[field], use_threads=False)
+            for number, text in enumerate((text for batch in batches for text in batch[field].to_pylist()), 1):
+                require(isinstance(text, str), f"{path}, row {number}: the column {field!r} is not text")
+                yield text
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise UserError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

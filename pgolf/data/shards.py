@@ -1,8 +1,8 @@
 """The challenge's shards: 256 little-endian int32 (magic, version, token count, zeros), then uint16 tokens."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, groupby
 from pathlib import Path
 
 import numpy as np
@@ -10,31 +10,45 @@ import numpy as np
 from pgolf.errors import require
 
 _MAGIC, _VERSION, _HEADER_BYTES = 20240520, 1, 1024
-_SHARD_TOKENS = 100_000_000
+SHARD_TOKENS = 100_000_000
+_BLOCK_TOKENS = 1 << 20
 
 
 def write_shards(
-    documents: Iterable[np.ndarray], folder: Path, shard_tokens: int = _SHARD_TOKENS, prefix: str = ""
+    documents: Iterable[np.ndarray], folder: Path, shard_tokens: int = SHARD_TOKENS, prefix: str = ""
 ) -> None:
     """Every shard but the last is full, so a document may straddle two."""
-    buffer, filled, written = np.empty(shard_tokens, "<u2"), 0, 0
+    for number, parts in groupby(_cut(documents, shard_tokens), key=lambda part: part[0]):
+        with (folder / f"{prefix}{number:06d}.bin").open("wb") as file:
+            file.seek(_HEADER_BYTES)
+            size = sum(file.write(tokens.astype("<u2").data) for _, tokens in parts)
+            file.seek(0)
+            file.write(np.array([_MAGIC, _VERSION, size // 2], "<i4").data)
 
-    def flush() -> None:
-        header = np.zeros(_HEADER_BYTES // 4, "<i4")
-        header[:3] = _MAGIC, _VERSION, filled
-        with (folder / f"{prefix}{written:06d}.bin").open("wb") as file:
-            file.writelines([header.data, buffer[:filled].data])
 
+def read_blocks(files: Iterable[Path], bos: int, vocab_size: int) -> Iterator[np.ndarray]:
+    """All tokens, in runs of whole documents. A memory map would keep what has been read resident."""
+    rest = np.empty(0, np.uint16)
+    for path in files:
+        for start in range(0, len(_map(path)), _BLOCK_TOKENS):
+            tokens = np.concatenate([rest, np.fromfile(path, "<u2", _BLOCK_TOKENS, offset=_HEADER_BYTES + 2 * start)])
+            _check_tokens(tokens, path, vocab_size)
+            whole, rest = np.split(tokens, [np.flatnonzero(tokens == bos).max(initial=0)])
+            if len(whole):
+                yield whole
+    if len(rest):
+        yield rest
+
+
+def _cut(documents: Iterable[np.ndarray], shard_tokens: int) -> Iterator[tuple[int, np.ndarray]]:
+    """The parts of documents, each after the number of its shard."""
+    written = 0
     for tokens in documents:
         while len(tokens):
-            head, tokens = np.split(tokens, [shard_tokens - filled])
-            buffer[filled : filled + len(head)] = head
-            filled += len(head)
-            if filled == shard_tokens:
-                flush()
-                filled, written = 0, written + 1
-    if filled:
-        flush()
+            number, filled = divmod(written, shard_tokens)
+            part, tokens = tokens[: shard_tokens - filled], tokens[shard_tokens - filled :]
+            written += len(part)
+            yield number, part
 
 
 class TokenStream:
@@ -55,13 +69,15 @@ class TokenStream:
             position = (start + filled) % len(self)
             index = bisect_right(self._starts, position) - 1
             part = self._shards[index][position - self._starts[index] :][: count - filled]
-            require(
-                (largest := part.max()) < self._vocab_size,
-                f"{self._files[index]} holds token {largest}, but the tokenizer has {self._vocab_size} pieces",
-            )
+            _check_tokens(part, self._files[index], self._vocab_size)
             tokens[filled : filled + len(part)] = part
             filled += len(part)
         return tokens
+
+
+def _check_tokens(tokens: np.ndarray, path: Path, vocab_size: int) -> None:
+    largest = tokens.max()
+    require(largest < vocab_size, f"{path} holds token {largest}, but the tokenizer has {vocab_size} pieces")
 
 
 def _map(path: Path) -> np.ndarray:

@@ -3,14 +3,17 @@
 import json
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+
 from pgolf import ranks
-from pgolf.data.documents import find_files, is_json_lines, read_documents
+from pgolf.data.documents import find_files, format_of, read_documents
 from pgolf.data.python_docs import python_documents
-from pgolf.data.shards import TokenStream, write_shards
+from pgolf.data.shards import SHARD_TOKENS, TokenStream, write_shards
 from pgolf.data.sidecars import read_sidecars, without_sidecars, write_sidecars
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError, require
@@ -20,7 +23,7 @@ from pgolf.settings import Settings
 
 Split = Literal["train", "val"]
 
-_CACHE_LAYOUT = 1  # part of every key: raise it when the same files would give other tokens
+_CACHE_LAYOUT = 2  # part of every key: raise it when the same files would give other tokens
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,15 @@ class Source(Settings, ABC):
     @abstractmethod
     def shards(self, split: Split, tokenizer: Tokenizer, cache: Path) -> list[Path]: ...
 
-    def train_tokenizer(self, size: int, cache: Path) -> Path:
+    def default_tokenizer(self, size: int, cache: Path) -> Path:
         raise UserError(f"data={self.component} needs the tokenizer that made its tokens: data.tokenizer=FILE")
 
     def files(self, split: Split, cache: Path) -> list[Path]:
         return find_files(getattr(self, split), f"data.{split}")
 
     def load_tokenizer(self, size: int, cache: Path) -> Tokenizer:
-        """The one that is named, or else one of `size` pieces, trained on the training documents."""
-        tokenizer = Tokenizer.read(self.tokenizer or ranks.from_first(lambda: self.train_tokenizer(size, cache)))
+        """The one that is named, or else the source's own. Text trains one of `size` pieces."""
+        tokenizer = Tokenizer.read(self.tokenizer or ranks.from_first(lambda: self.default_tokenizer(size, cache)))
         self.check_tokenizer(tokenizer)
         return tokenizer
 
@@ -59,8 +62,13 @@ class Source(Settings, ABC):
         self.check_tokenizer(tokenizer)
         shards = ranks.from_first(lambda: self.shards(split, tokenizer, cache))
         stream = TokenStream(shards, tokenizer.size, read_sidecars(shards) if self._has_sidecars(split) else None)
-        require(len(stream) > 1, f"data.{split}={getattr(self, split)} holds no text")
+        require(len(stream) > 1, f"data.{split}={getattr(self, split) or self.component} holds no text")
+        if split == "val":
+            self.check_validation(stream, tokenizer)
         return stream
+
+    def check_validation(self, val: TokenStream, tokenizer: Tokenizer) -> None:
+        """Refuse tokens that are not those of the text that this source promises."""
 
     def check_splits(self, cache: Path) -> None:
         train, val = ({file.resolve() for file in self.files(split, cache)} for split in ("train", "val"))
@@ -95,30 +103,49 @@ class Text(Source):
 
     field: str
 
+    def documents(self, split: Split, cache: Path) -> Iterator[str]:
+        return read_documents(self.files(split, cache), self.field)
+
     def shards(self, split: Split, tokenizer: Tokenizer, cache: Path) -> list[Path]:
-        files = self.files(split, cache)
+        key = self._key(split, cache, tokenizer.sha256, self._has_sidecars(split))
+        folder = cached_folder(cache / "tokens" / key, lambda draft: self.write(split, tokenizer, cache, draft))
+        return without_sidecars(sorted(folder.glob("*.bin")))
 
-        def tokenize(folder: Path) -> None:
-            log.info(f"Tokenizing data.{split}")
-            write_shards(tokenizer.encode(read_documents(files, self.field)), folder)
-            if self._has_sidecars(split):
-                write_sidecars(folder, tokenizer)
+    def write(
+        self,
+        split: Split,
+        tokenizer: Tokenizer,
+        cache: Path,
+        folder: Path,
+        prefix: str = "",
+        shard_tokens: int = SHARD_TOKENS,
+        workers: int | None = None,
+    ) -> None:
+        log.info(f"Tokenizing data.{split}")
+        write_shards(self._encode(split, tokenizer, cache, workers), folder, shard_tokens, prefix)
+        if self._has_sidecars(split):
+            write_sidecars(folder, tokenizer, shard_tokens, prefix)
 
-        key = self._key(files, tokenizer.sha256, self._has_sidecars(split))
-        return without_sidecars(sorted(cached_folder(cache / "tokens" / key, tokenize).glob("*.bin")))
-
-    def train_tokenizer(self, size: int, cache: Path) -> Path:
-        files = self.files("train", cache)
-
+    def default_tokenizer(self, size: int, cache: Path) -> Path:
         def train(folder: Path) -> None:
             log.info(f"Training a tokenizer of {size:,} pieces")
-            tokenizer = Tokenizer.train(read_documents(files, self.field), size, self.caseops)
+            tokenizer = Tokenizer.train(self._tokenizer_documents(cache), size, self.caseops)
             (folder / "tokenizer.model").write_bytes(tokenizer.model)
 
-        return cached_folder(cache / "tokenizers" / self._key(files, size, self.caseops), train) / "tokenizer.model"
+        key = self._key("train", cache, size, self.caseops)
+        return cached_folder(cache / "tokenizers" / key, train) / "tokenizer.model"
 
-    def _key(self, files: list[Path], *settings: object) -> str:
-        return fingerprint(_CACHE_LAYOUT, self.field, *settings, *map(is_json_lines, files), *files)
+    def _encode(self, split: Split, tokenizer: Tokenizer, cache: Path, workers: int | None) -> Iterator[np.ndarray]:
+        return tokenizer.encode(self.documents(split, cache), workers)
+
+    def _tokenizer_documents(self, cache: Path) -> Iterator[str]:
+        return self.documents("train", cache)
+
+    def _key(self, split: Split, cache: Path, *settings: object) -> str:
+        return self._key_of(self.files(split, cache), *settings)
+
+    def _key_of(self, files: list[Path], *settings: object) -> str:
+        return fingerprint(_CACHE_LAYOUT, self.field, *settings, *map(format_of, files), *files)
 
 
 @dataclass(frozen=True)
@@ -131,9 +158,9 @@ class PythonDocs(Text):
         if getattr(self, split):
             return super().files(split, cache)
         key = fingerprint(_CACHE_LAYOUT, sys.version, sys.base_prefix, self.field)
-        return [cached_folder(cache / "demo" / key, self._write) / f"{split}.jsonl"]
+        return [cached_folder(cache / "demo" / key, self._write_documents) / f"{split}.jsonl"]
 
-    def _write(self, folder: Path) -> None:
+    def _write_documents(self, folder: Path) -> None:
         lines = [json.dumps({self.field: text}) + "\n" for text in python_documents()]
         lines.sort(key=fingerprint)  # shuffled, the same way every time
         held_out = len(lines) // 20

@@ -5,7 +5,8 @@ import io
 import os
 import random
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,8 @@ from pgolf.errors import UserError, require
 
 _WORD_START = "▁"
 _SENTENCE_CHARACTERS = 1000  # the trainer skips what is longer than 4,192 bytes
-_TRAINING_SENTENCES = 2_000_000
+_TRAINING_SENTENCES = 250_000  # some 70 MB, which bounds the trainer's memory
+_BATCH_CHARACTERS = 1 << 20  # for each thread
 
 
 class Tokenizer:
@@ -67,15 +69,20 @@ class Tokenizer:
                 minloglevel=2,
             )
         except RuntimeError as error:
-            raise UserError(f"no tokenizer of model.vocab_size={size} pieces can be trained: {error}") from None
+            raise UserError(f"no tokenizer of vocab_size={size} pieces can be trained: {error}") from None
         return cls(model.getvalue())
 
     def encode(self, documents: Iterable[str], threads: int | None = None) -> Iterator[np.ndarray]:
         """Each document's tokens, led by BOS."""
-        documents = map(fold_case, documents) if self.caseops else iter(documents)
-        while batch := list(islice(documents, 1024)):
-            for tokens in self._pieces.encode(batch, add_bos=True, num_threads=threads or os.cpu_count()):
-                yield np.array(tokens, np.uint16)
+        threads = threads or os.cpu_count() or 1
+        batches = _batches(map(fold_case, documents) if self.caseops else documents, threads * _BATCH_CHARACTERS)
+        with ThreadPoolExecutor(1) as encoder:  # SentencePiece works on one batch while Python reads the next
+            done: list[list[int]] = []
+            batch = next(batches, None)
+            while batch or done:
+                working = encoder.submit(self._pieces.encode, batch or [], add_bos=True, num_threads=threads)
+                yield from (np.array(tokens, np.uint16) for tokens in done)
+                batch, done = next(batches, None), working.result()
 
     def decode(self, tokens: np.ndarray) -> str:
         """The text of one document, as far as normalisation kept it."""
@@ -84,6 +91,14 @@ class Tokenizer:
 
     def target_bytes(self, tokens: np.ndarray) -> np.ndarray:
         """The bytes of text that each of tokens[1:] stands for."""
+        length, is_text, starts_word = self._byte_tables
+        lengths = length[tokens]
+        if self.caseops:
+            lengths[self._marking(tokens)] = 0
+        return lengths[1:] + (starts_word[tokens[1:]] & is_text[tokens[:-1]])
+
+    @cached_property
+    def _byte_tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         pieces = self._pieces
         length = np.zeros(self.size, np.int16)
         is_text, starts_word = np.zeros((2, self.size), bool)
@@ -94,10 +109,7 @@ class Tokenizer:
                 # Any further marks are spaces too, of one byte each and not the mark's three.
                 text = piece.removeprefix(_WORD_START).replace(_WORD_START, " ")
                 length[token] = 1 if pieces.is_byte(token) else len(text.encode())
-        lengths = length[tokens]
-        if self.caseops:
-            lengths[self._marking(tokens)] = 0
-        return lengths[1:] + (starts_word[tokens[1:]] & is_text[tokens[:-1]])
+        return length, is_text, starts_word
 
     def _marking(self, tokens: np.ndarray) -> np.ndarray:
         """Which tokens act as CaseOps markers. One that is escaped is a character of the text."""
@@ -105,6 +117,18 @@ class Tokenizer:
         for position in np.flatnonzero(tokens[:-1] == self._pieces.piece_to_id(ESCAPE)):
             marking[position + 1] &= ~marking[position]
         return marking
+
+
+def _batches(documents: Iterable[str], characters: int) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for document in documents:
+        batch.append(document)
+        size += len(document)
+        if size >= characters:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _sentences(documents: Iterable[str]) -> Iterator[str]:

@@ -1,0 +1,2 @@
+defaults: [fineweb, _self_]
+val_targets: 62020000
