@@ -30,10 +30,19 @@ def main(arguments: Sequence[str]) -> None:
         "(.svg, .png); can be repeated",
     )
     options = parser.parse_intermixed_args(arguments)
-    report(options.folders, options.output)
+    _write_report(options.folders, options.output)
 
 
-def report(folders: Sequence[Path], outputs: Sequence[Path] = ()) -> None:
+def report(arms: Sequence[Path]) -> None:
+    """What a sweep ends with: its tables on the terminal, and in W&B beside its arms."""
+    from pgolf.report.sweep_tables import log_tables  # its log brings PyTorch along
+
+    comparisons = compare(read_runs(arms))
+    show(comparisons)
+    log_tables(arms, comparisons)
+
+
+def _write_report(folders: Sequence[Path], outputs: Sequence[Path]) -> None:
     for path in outputs:
         require(path.suffix.lower() in _SUFFIXES, f"{path} must end in one of {', '.join(_SUFFIXES)}")
         require(not path.is_dir(), f"{path} is a folder")

@@ -1,15 +1,20 @@
 """The `logger` component. Results are on disk first, and W&B mirrors them."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from pgolf.files import write_atomically
 from pgolf.progress import log
+from pgolf.report.layout import reading
 from pgolf.report.origin import Origin
 from pgolf.settings import Settings
+
+_DESTINATION = "wandb/destination.json"  # in a run folder: the settings that it was logged with, its group filled in
 
 
 class Mirror:
@@ -29,10 +34,18 @@ class Wandb(Settings):
     tags: list[str]
     mode: Literal["auto", "online", "offline"]
 
+    @classmethod
+    def of(cls, folder: Path) -> "Wandb | None":
+        """Where the run in `folder` was logged, if it was."""
+        if not (folder / _DESTINATION).exists():
+            return None
+        with reading(folder / _DESTINATION) as text:
+            return cls(**json.loads(text))
+
     @contextmanager
-    def open(self, folder: Path, command: str, config: dict[str, Any], sweep: Path | None) -> Iterator[Mirror]:
-        mirror = _WandbMirror()
-        mirror.guarded(lambda: mirror.start(self, folder, command, config, sweep))
+    def open(self, folder: Path, command: str, config: dict[str, Any], sweep: Path | None) -> Iterator["WandbMirror"]:
+        mirror, settings = WandbMirror(), replace(self, group=self.group or (sweep.name if sweep else None))
+        mirror.guarded(lambda: mirror.start(settings, folder, command, config))
         exit_code = 1
         try:
             yield mirror
@@ -42,11 +55,11 @@ class Wandb(Settings):
                 mirror.guarded(lambda: mirror.run.finish(exit_code))
 
 
-class _WandbMirror(Mirror):
+class WandbMirror(Mirror):
     run: Any = None
     failed = False
 
-    def start(self, settings: Wandb, folder: Path, command: str, config: dict[str, Any], sweep: Path | None) -> None:
+    def start(self, settings: Wandb, folder: Path, command: str, config: dict[str, Any]) -> None:
         import wandb
 
         mode: Any = os.environ.get("WANDB_MODE") if settings.mode == "auto" else settings.mode
@@ -59,7 +72,7 @@ class _WandbMirror(Mirror):
             project=settings.project,
             entity=settings.entity,
             name=settings.name or Origin.read(folder).arm or folder.name,
-            group=settings.group or (sweep.name if sweep else None),
+            group=settings.group,
             job_type=command,
             tags=settings.tags,
             config=config,
@@ -67,6 +80,7 @@ class _WandbMirror(Mirror):
             mode=mode,
             settings=wandb.Settings(silent=True, console="off"),
         )
+        write_atomically(folder / _DESTINATION, json.dumps(asdict(settings), indent=2).encode() + b"\n")
         log.info(f"W&B: {self.run.url if mode == 'online' else mode}")
 
     def curve(self, point: dict[str, float]) -> None:
@@ -80,6 +94,13 @@ class _WandbMirror(Mirror):
             for stage in result["stages"]:
                 values |= {f"{stage['name']}/{key}": value for key, value in stage.items() if key != "name"}
             self.guarded(lambda: self.run.summary.update(values))
+
+    def table(self, name: str, rows: list[dict[str, Any]]) -> None:
+        if self.run and rows:
+            import wandb
+
+            columns, cells = list(rows[0]), [list(row.values()) for row in rows]
+            self.guarded(lambda: self.run.log({name: wandb.Table([*columns], cells)}))
 
     def guarded(self, action: Callable[[], object]) -> None:
         try:

@@ -17,7 +17,7 @@ from pgolf.report.layout import CONFIG, CURVES, DOCUMENTS, LOG, ORIGIN, RESULT, 
 from pgolf.report.origin import Origin
 from pgolf.settings import Count, NonNegative, Settings
 
-_BOOKKEEPING = "out", "cache", "logger", "sweep", "hydra"  # settings that cannot move a score
+_BOOKKEEPING = "out", "cache", "logger", "sweep", "hydra", "resume", "parallel"  # settings that cannot move a score
 
 
 @dataclass(frozen=True)

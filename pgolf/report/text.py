@@ -69,10 +69,14 @@ def as_markdown(comparisons: Sequence[Comparison]) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def as_csv(comparisons: Sequence[Comparison]) -> str:
-    """A row for each run, unrounded."""
+def as_records(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+    """One for each run, unrounded."""
     stages = list(dict.fromkeys(stage for comparison in comparisons for stage in comparison.stages))
-    records = [_record(row, stages) for comparison in comparisons for row in comparison.rows]
+    return [_record(row, stages) for comparison in comparisons for row in comparison.rows]
+
+
+def as_csv(comparisons: Sequence[Comparison]) -> str:
+    records = as_records(comparisons)
     text = io.StringIO()
     lines = [list(records[0]), *(record.values() for record in records)]
     csv.writer(text, lineterminator="\n").writerows(map(_no_formula, line) for line in lines)
