@@ -102,7 +102,7 @@ def _report(found: Survey, folder: Path) -> None:
         figures = ", ".join(f"{name} {count:,}" for name, count in asdict(counts).items())
         require(counts.bytes, f"data.{split} holds no text")
         log.info(f"{split}: {figures}, tokens per byte {counts.tokens / counts.bytes:.4f}")
-    shown = ", ".join(map(str, found.overlap[:_SHOWN_OVERLAP])) + ", …" * (len(found.overlap) > _SHOWN_OVERLAP)
+    shown = ", ".join(map(str, found.overlap[:_SHOWN_OVERLAP])) + ", ..." * (len(found.overlap) > _SHOWN_OVERLAP)
     which = f" (numbers {shown}), which flatters every score" if found.overlap else ""
     log.info(f"Overlap: {len(found.overlap):,} of {found.val.documents:,} validation documents are in training{which}")
 

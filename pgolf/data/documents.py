@@ -50,7 +50,8 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
     with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(file, 1):
             place = f"{path}, line {number}"
-            require("\0" not in line and _is_unicode(line), f"{place}: not UTF-8 text (shards need data=shards)")
+            require(_is_unicode(line), f"{place}: not UTF-8 text (shards need data=shards)")
+            require("\0" not in line, f"{place}: not UTF-8 text, for it has a NUL byte (shards need data=shards)")
             yield place, line
 
 
