@@ -82,6 +82,24 @@ def test_fused_segment_attention_is_as_accurate_as_the_plain_one(queries, keys, 
 
 
 @runs_kernels
+def test_fused_segment_attention_after_frozen_keys():
+    earlier = torch.randn(2, 2, 2, 93, 64).to(DEVICE, HALF)
+
+    def appending(attention):
+        def attend(query, *fresh):
+            joined = [torch.cat([old.to(new), new], 2) for old, new in zip(earlier, fresh, strict=True)]
+            return attention(query, *joined, torch.full([2, 70], 99, device=DEVICE), 100, frozen=93)
+
+        return attend
+
+    tensors = [torch.randn(2, heads, 70, 64) for heads in (4, 2, 2)]
+    assert (
+        errors(appending(fused_segment_attention), appending(segment_attention), tensors, HALF).max()
+        < torch.finfo(HALF).eps
+    )
+
+
+@runs_kernels
 @pytest.mark.parametrize("update", [rmsprop, fused_rmsprop])
 def test_rmsprop_is_adamw_without_momentum(update):
     weights = torch.randn(3, 1001, device=DEVICE)

@@ -9,6 +9,7 @@ from tiny import CPU, LOOPED, VOCABULARY, configured, on_ranks, random_model
 
 from pgolf.checkpoint import outline
 from pgolf.errors import UserError
+from pgolf.model.parts import map_state
 from pgolf.runtime import Runtime
 from pgolf.scoring.adapters import Adapters
 from pgolf.scoring.replay import Replay
@@ -121,6 +122,18 @@ def test_replaying_at_fixed_shapes_changes_nothing(device, settings):
     plain = Scorer(model, text, CONTEXT, lora, Runtime(device, "float32", compile=False))
     torch.testing.assert_close(replayed.run(), plain.run(), atol=2e-3, rtol=0)
     assert (sorted(replayed.learner.replay.passes), plain.learner.replay) == ([8, 10], None)
+
+
+@pytest.mark.parametrize("settings", [LOOPED, ()], ids=["looped", "hybrid"])
+def test_replay_hands_on_a_bfloat16_state(settings):
+    model, tokens = (
+        random_model(*settings).for_runtime(Runtime("cpu", "bfloat16")),
+        torch.randint(2, VOCABULARY, (2, 16)),
+    )
+    replay = Replay(model, 3, 8, 24, lambda forward: forward)
+    state = map_state(lambda part: part[:2], replay(tokens[:, :8], None)[1])
+    ours, whole = replay(tokens[:, 8:], state)[0].float(), model(tokens)[0][:, 8:].float()
+    assert (ours - whole).norm() < 0.03 * whole.norm()
 
 
 def test_the_global_phase_is_clipped_sgd_on_the_shortest_scored_documents():

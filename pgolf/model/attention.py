@@ -114,7 +114,8 @@ class AttentionMixer(Mixer):
             key, value = _appended(state.keys, key), _appended(state.values, value)
         if segments is None:
             return causal_attention(query, key, value), key, value
-        return self.segment_attention(query, key, value, *segments), key, value
+        frozen = 0 if state is None or state.keys.requires_grad or state.values.requires_grad else state.keys.shape[2]
+        return self.segment_attention(query, key, value, *segments, frozen), key, value
 
     def select_kernels(self, runtime: Runtime) -> dict[str, str]:
         self.segment_attention = load_segment_attention(self.head_size, runtime.dtype, runtime.torch_device)

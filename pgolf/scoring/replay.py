@@ -53,7 +53,7 @@ class Replay:
         rows = min(len(self.tokens), max(_FEWEST_ROWS, 1 << (count - 1).bit_length()))
         self.tokens[:count, :length] = tokens
         state = state or self.model.recent(self.model.sampling_state(count, self.span), self.span)
-        map_state(lambda fixed, given: fixed[:count].copy_(given), self.state, state)
+        map_state(lambda fixed, given: _copy(fixed[:count], given), self.state, state)
         if rows not in self.passes:
             with torch.enable_grad():
                 self.passes[rows] = self.record(lambda: self._forward(rows))
@@ -63,3 +63,10 @@ class Replay:
     def _forward(self, rows: int) -> tuple[Tensor, State]:
         hidden, after = self.model(self.tokens[:rows], map_state(lambda part: part[:rows], self.state), self.span)
         return hidden, self.model.recent(map_state(Tensor.detach, after), self.span)
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    """A strided copy goes an element at a time, so wider elements go faster. Keys and values come to gigabytes."""
+    if target.dtype == source.dtype == torch.bfloat16 and target.shape[-1] % 4 == 0 and source.stride(-1) == 1:
+        target, source = target.view(torch.int64), source.view(torch.int64)
+    target.copy_(source)

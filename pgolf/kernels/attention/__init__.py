@@ -38,8 +38,11 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor)
         return F.scaled_dot_product_attention(folded, key, value, attn_mask=mask).reshape(query.shape)
 
 
-def segment_attention(query: Tensor, key: Tensor, value: Tensor, reach: Tensor, span: int) -> Tensor:
-    """Each query sees its own key and the `reach` (batch, queries) before it, which is less than `span`."""
+def segment_attention(query: Tensor, key: Tensor, value: Tensor, reach: Tensor, span: int, frozen: int = 0) -> Tensor:
+    """Each query sees its own key and the `reach` (batch, queries) before it, which is less than `span`.
+
+    Nothing will read the gradients of the first `frozen` keys and values, so a back end may leave them undefined.
+    """
     earlier, positions, results = key.shape[2] - query.shape[2], torch.arange(key.shape[2], device=key.device), []
     for start in range(0, query.shape[2], _BLOCK):  # a whole packed row's mask would take gigabytes
         block, sources = slice(start, start + _BLOCK), slice(max(0, earlier + start - span), earlier + start + _BLOCK)

@@ -22,7 +22,7 @@ class Tiling(NamedTuple):
 
 FORWARD = Tiling(64, 64, 4, 3)
 QUERY_GRADIENT = Tiling(64, 64, 4, 3)
-KEY_GRADIENT = Tiling(64, 64, 4, 3)
+KEY_GRADIENT = Tiling(128, 64, 4, 2)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -95,13 +95,13 @@ def segment_attention_query_kernel(  # type: ignore[no-untyped-def]
     _store(d_query, d_q * SIZE**-0.5, row, times, queries, head, HEADS, SIZE)
 
 
-@triton.jit(do_not_specialize=["queries", "keys"])
+@triton.jit(do_not_specialize=["frozen", "queries", "keys"])
 def segment_attention_key_kernel(  # type: ignore[no-untyped-def]
-    query, key, value, ends, log_totals, d_out, expected, d_key, d_value, queries, keys,
+    query, key, value, ends, log_totals, d_out, expected, d_key, d_value, frozen, queries, keys,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """The keys' and values' gradients. `ends` (batch, keys) is the first query that no longer sees each key."""
-    kv_head, start, row = tl.program_id(0), tl.program_id(1) * KEYS, tl.program_id(2)
+    kv_head, start, row = tl.program_id(0), frozen + tl.program_id(1) * KEYS, tl.program_id(2)
     sources = start + tl.arange(0, KEYS)
     k = _load(key, row, sources, keys, kv_head, KV_HEADS, SIZE)
     v = _load(value, row, sources, keys, kv_head, KV_HEADS, SIZE)
@@ -123,7 +123,7 @@ def segment_attention_key_kernel(  # type: ignore[no-untyped-def]
     _store(d_value, d_v, row, sources, keys, kv_head, KV_HEADS, SIZE)
 
 
-def _launch(kernel: Any, tiling: Tiling, over: Tensor, tile: int, query: Tensor, key: Tensor, *rest: Tensor) -> None:
+def _launch(kernel: Any, tiling: Tiling, over: Tensor, tile: int, query: Tensor, key: Tensor, *rest: Any) -> None:
     """A program for each head and tile of tokens of `over`. Heads come first: they share keys, and so the cache."""
     (rows, queries, heads, size), (_, keys, kv_heads, _) = query.shape, key.shape
     kernel[over.shape[2], triton.cdiv(over.shape[1], tile), rows](
@@ -132,17 +132,17 @@ def _launch(kernel: Any, tiling: Tiling, over: Tensor, tile: int, query: Tensor,
     )  # fmt: skip
 
 
-def _forward_outputs(query: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+def _forward_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     rows, queries, heads, _size = query.shape
     return query.new_empty(query.shape), query.new_empty(rows, heads, queries, dtype=torch.float32)
 
 
-def _backward_outputs(query: Tensor, key: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _backward_outputs(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return query.new_empty(query.shape), key.new_empty(key.shape), key.new_empty(key.shape)
 
 
 @torch.library.custom_op("pgolf::segment_attention", mutates_args=())
-def _forward(query: Tensor, key: Tensor, value: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+def _forward(query: Tensor, key: Tensor, value: Tensor, first: Tensor, frozen: int) -> tuple[Tensor, Tensor]:
     outputs = _forward_outputs(query)
     inputs = [tensor.contiguous() for tensor in (query, key, value, first)]
     _launch(segment_attention_kernel, FORWARD, query, FORWARD.queries, *inputs, *outputs)
@@ -151,7 +151,14 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, first: Tensor) -> tuple[
 
 @torch.library.custom_op("pgolf::segment_attention_backward", mutates_args=())
 def _backward(
-    query: Tensor, key: Tensor, value: Tensor, first: Tensor, out: Tensor, log_totals: Tensor, d_out: Tensor
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    first: Tensor,
+    out: Tensor,
+    log_totals: Tensor,
+    d_out: Tensor,
+    frozen: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_query, d_key, d_value = _backward_outputs(query, key)
     query, key, value, first, d_out = (tensor.contiguous() for tensor in (query, key, value, first, d_out))
@@ -160,8 +167,9 @@ def _backward(
     ends = torch.searchsorted(first, sources, right=True, out_int32=True)
     for_queries = query, key, value, first, out, log_totals, d_out, d_query, expected
     _launch(segment_attention_query_kernel, QUERY_GRADIENT, query, QUERY_GRADIENT.queries, *for_queries)
-    for_keys = query, key, value, ends, log_totals, d_out, expected, d_key, d_value
-    _launch(segment_attention_key_kernel, KEY_GRADIENT, key, KEY_GRADIENT.keys, *for_keys)
+    for_keys = query, key, value, ends, log_totals, d_out, expected, d_key, d_value, frozen
+    tiling = KEY_GRADIENT if key.shape[3] <= 64 else QUERY_GRADIENT  # wider heads leave no registers for more queries
+    _launch(segment_attention_key_kernel, tiling, key[:, frozen:], tiling.keys, *for_keys)
     return d_query, d_key, d_value
 
 
@@ -169,14 +177,21 @@ _forward.register_fake(_forward_outputs)
 _backward.register_fake(_backward_outputs)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs, *output)
+def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.frozen = inputs
+    ctx.save_for_backward(*tensors, *output)
 
 
-_forward.register_autograd(lambda ctx, d_out, _: (*_backward(*ctx.saved_tensors, d_out), None), setup_context=_save)
+def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(*ctx.saved_tensors, d_out, ctx.frozen), None, None
 
 
-def fused_segment_attention(query: Tensor, key: Tensor, value: Tensor, reach: Tensor, span: int) -> Tensor:
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def fused_segment_attention(
+    query: Tensor, key: Tensor, value: Tensor, reach: Tensor, span: int, frozen: int = 0
+) -> Tensor:
     own = torch.arange(key.shape[2] - query.shape[2], key.shape[2], device=key.device)
     first = (own - reach).clamp(min=0).int()
-    return _forward(*(tensor.transpose(1, 2) for tensor in (query, key, value)), first)[0].transpose(1, 2)
+    return _forward(*(tensor.transpose(1, 2) for tensor in (query, key, value)), first, frozen)[0].transpose(1, 2)
