@@ -5,6 +5,7 @@ nproc: 1          # ranks to start on this machine
 device: auto      # cuda where there is one, or cpu
 precision: auto   # bfloat16 on a GPU, float32 on a CPU
 scan: auto        # the Mamba-3 back end: triton on a GPU, chunked on a CPU; or mamba_ssm
+attention: auto   # within documents or a sliding span: triton on a GPU, flash with FlashAttention-3, else plain
 compile: auto     # torch.compile: auto is for training on a GPU; true is for scoring too
 cache: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/pgolf  # tokenizers and tokenized text
 

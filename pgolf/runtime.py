@@ -15,6 +15,7 @@ class Runtime(Settings):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     scan: str = "auto"
     compile: Literal["auto"] | bool = "auto"
+    attention: Literal["auto", "triton", "flash", "plain"] = "auto"
 
     def check(self) -> None:
         require(self.device != "cuda" or torch.cuda.is_available(), "device=cuda, but PyTorch sees no CUDA device")

@@ -11,7 +11,8 @@ pytest.importorskip("triton")
 
 from offline_triton import compiling_for
 
-from pgolf.kernels.attention import segment_attention
+from pgolf.errors import UserError
+from pgolf.kernels.attention import choose_attention, flash, segment_attention
 from pgolf.kernels.attention.fused import fused_segment_attention
 from pgolf.kernels.loss import plain_loss
 from pgolf.kernels.loss.fused import fused_loss
@@ -97,6 +98,39 @@ def test_fused_segment_attention_after_frozen_keys():
         errors(appending(fused_segment_attention), appending(segment_attention), tensors, HALF).max()
         < torch.finfo(HALF).eps
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(INTERPRETING, reason="it has no Triton kernel")
+def test_flash_attention_is_as_accurate_as_the_plain_one():
+    def attend(query, key, value, reach, span):
+        return flash.flash_attention(query, key, value, flash.segment_bounds(reach), span)
+
+    flash.activate(torch.device("cuda"))
+    tensors = [torch.randn(2, heads, 150, 64) for heads in (4, 2, 2)]
+    reach = positions_in_documents(torch.rand(2, 150, device=DEVICE) < 0.02, 0) % 70
+    assert errors(attend, segment_attention, tensors, HALF, reach, 70).max() < torch.finfo(HALF).eps
+
+
+def test_segments_end_at_documents_cuts_and_rows():
+    is_bos = torch.tensor([[0, 0, 1, 0, 0, 0, 0], [0, 1, 1, 0, 0, 0, 1]]).bool()
+    assert flash.segment_bounds(positions_in_documents(is_bos, 0) % 4).tolist() == [0, 2, 6, 7, 8, 9, 13, 14]
+
+
+def test_attention_is_flash_where_version_3_is_installed(monkeypatch):
+    def chosen(name, device="cuda"):
+        return choose_attention(name, 64, torch.bfloat16, torch.device(device))
+
+    monkeypatch.setattr(flash, "has_version_3", lambda device: False)
+    assert [chosen("auto", "cpu"), chosen("auto"), chosen("flash")] == ["plain", "triton", "flash2"]
+    with pytest.raises(UserError, match="attention=flash needs a GPU"):
+        chosen("flash", "cpu")
+    monkeypatch.setattr(flash, "has_version_3", lambda device: True)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
+    with pytest.raises(UserError, match="attention=triton does without it"):
+        chosen("auto")
+    monkeypatch.setattr(flash, "activate_flash_attention_impl", (activated := []).append)
+    assert [chosen("triton"), chosen("auto"), activated] == ["triton", "flash3", ["FA3"]]
 
 
 @runs_kernels

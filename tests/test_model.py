@@ -71,17 +71,21 @@ def test_the_compiled_norm_matches_the_plain_one(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scan", ["triton", "mamba_ssm"])
-def test_the_compiled_model_has_the_plain_ones_gradients_on_a_gpu(scan):
-    if scan == "mamba_ssm" and not find_spec("mamba_ssm"):
+@pytest.mark.parametrize("choice", ["scan=triton", "scan=mamba_ssm", "attention=triton", "attention=flash"])
+def test_the_compiled_model_has_the_plain_ones_gradients_on_a_gpu(choice):
+    operation, name = choice.split("=")
+    if name == "mamba_ssm" and not find_spec("mamba_ssm"):
         pytest.skip("mamba-ssm is not installed")
-    sizes = "model.width=128", "model.layers=MA", "model.mixers.M={head_size:64,state_size:64}"
-    model, tokens = random_model(*sizes), torch.randint(VOCABULARY, (4, 257))
+    hybrid = "model.layers=MA", "model.mixers.M={head_size:64,state_size:64}"
+    model = random_model(
+        "model.width=128", *(hybrid if operation == "scan" else ["model.layers=A", "model.segment=100"])
+    )
+    tokens = torch.randint(VOCABULARY, (4, 257))
 
     def loss(model, tokens):
         return model.nats(model(tokens[:, :-1])[0], tokens[:, 1:]).mean()
 
-    fast = model.for_runtime(Runtime("cuda", scan=scan))
+    fast = model.for_runtime(Runtime("cuda", **{operation: name}))
     ours = torch.autograd.grad(torch.compile(loss, fullgraph=True)(fast, tokens.cuda()), list(fast.parameters()))
     loss(model, tokens).backward()
     for gradient, (name, plain) in zip(ours, model.named_parameters(), strict=True):

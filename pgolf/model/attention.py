@@ -8,7 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pgolf.errors import require
-from pgolf.kernels.attention import causal_attention, load_segment_attention, masked_attention, segment_attention
+from pgolf.kernels.attention import (
+    causal_attention,
+    choose_attention,
+    load_segment_attention,
+    masked_attention,
+    segment_attention,
+)
+from pgolf.kernels.attention.flash import flash_attention
 from pgolf.kernels.norm import normalise
 from pgolf.kernels.rotary import rotate, rotation
 from pgolf.model.inlet import GATE_CHANNELS, Segments, small_gate
@@ -114,12 +121,15 @@ class AttentionMixer(Mixer):
             key, value = _appended(state.keys, key), _appended(state.values, value)
         if segments is None:
             return causal_attention(query, key, value), key, value
+        if segments.bounds is not None:
+            return flash_attention(query, key, value, segments.bounds, segments.span), key, value
         frozen = 0 if state is None or state.keys.requires_grad or state.values.requires_grad else state.keys.shape[2]
-        return self.segment_attention(query, key, value, *segments, frozen), key, value
+        return self.segment_attention(query, key, value, segments.reach, segments.span, frozen), key, value
 
     def select_kernels(self, runtime: Runtime) -> dict[str, str]:
-        self.segment_attention = load_segment_attention(self.head_size, runtime.dtype, runtime.torch_device)
-        return {}
+        chosen = choose_attention(runtime.attention, self.head_size, runtime.dtype, runtime.torch_device)
+        self.segment_attention = load_segment_attention(chosen)
+        return {"attention": chosen}
 
     def sampling_state(self, batch: int, length: int) -> KeyValueSlots:
         keys = self.key.weight.new_zeros(batch, length, self.settings.kv_heads, self.head_size).transpose(1, 2)

@@ -13,6 +13,7 @@ class Segments(NamedTuple):
 
     reach: Tensor  # (batch, time): how many earlier tokens each may see
     span: int
+    bounds: Tensor | None = None  # of whole segments, if FlashAttention is to run on them
 
 
 class InletState(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pgolf.kernels.attention.flash import segment_bounds
 from pgolf.kernels.loss import cap, load_loss, plain_loss
 from pgolf.kernels.mlp import load_mlp
 from pgolf.kernels.norm import normalise
@@ -34,7 +35,7 @@ class LanguageModel(nn.Module):
         self.skip_gates = nn.Parameter(torch.zeros(skips)) if architecture.gated_skips else None
         self.lanes = None if architecture.lanes_from is None else Lanes(len(self.layers))
         self.head: nn.Parameter | None = None  # a working copy's own head, where it must differ from the embedding
-        self.loss = plain_loss
+        self.loss, self.flash = plain_loss, False
         if not self.embed.weight.is_meta:
             self._initialise()
 
@@ -129,8 +130,11 @@ class LanguageModel(nn.Module):
             return normalise(embedding), segments, None
         is_bos = tokens == self.architecture.bos
         positions = positions_in_documents(is_bos, 0 if state is None else state.seen)
-        if segment:
-            segments = Segments(positions.clamp(max=span - 1), span) if span else Segments(positions % segment, segment)
+        if segment and span:
+            segments = Segments(positions.clamp(max=span - 1), span)
+        elif segment:
+            reach = positions % segment
+            segments = Segments(reach, segment, segment_bounds(reach) if self.flash and state is None else None)
         smeared = self.smear(embedding, is_bos, state) if self.smear else embedding
         return normalise(smeared), segments, InletState(embedding[:, -1:], positions[:, -1:] + 1)
 
@@ -160,4 +164,5 @@ class LanguageModel(nn.Module):
                 module.fused = load_mlp(module.up.weight.shape, runtime.dtype, runtime.torch_device)
                 names["mlp"] = "triton" if module.fused else "plain"
         names["loss"], self.loss = load_loss(runtime.torch_device)
+        self.flash = names.get("attention", "").startswith("flash")
         return names

@@ -11,6 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from pgolf.errors import require
+from pgolf.kernels.attention import flash
+
 _BLOCK = 512
 # cuDNN takes 5.0 ms on Hopper where the flash back end takes 8.1.
 _FASTEST_FIRST = [
@@ -52,9 +55,19 @@ def segment_attention(query: Tensor, key: Tensor, value: Tensor, reach: Tensor, 
     return torch.cat(results, 2)
 
 
-def load_segment_attention(head_size: int, dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]:
-    if device.type == "cuda" and dtype == torch.bfloat16 and head_size in (16, 32, 64, 128) and find_spec("triton"):
-        from pgolf.kernels.attention.fused import fused_segment_attention
+def choose_attention(name: str, head_size: int, dtype: torch.dtype, device: torch.device) -> str:
+    """The back end that `name` stands for. One that cannot serve is an error, never a fallback."""
+    fast = device.type == "cuda" and dtype == torch.bfloat16 and head_size in (16, 32, 64, 128) and find_spec("triton")
+    if name == "plain" or (name == "auto" and not fast):
+        return "plain"
+    require(fast, f"attention={name} needs a GPU, Triton, bfloat16 and heads of 16, 32, 64 or 128; plain runs anywhere")
+    return flash.activate(device) if name == "flash" or (name == "auto" and flash.has_version_3(device)) else "triton"
 
-        return fused_segment_attention
-    return segment_attention
+
+def load_segment_attention(chosen: str) -> Callable[..., Tensor]:
+    """FlashAttention takes only whole segments, so beside it the Triton kernel serves states and sliding spans."""
+    if chosen == "plain":
+        return segment_attention
+    from pgolf.kernels.attention.fused import fused_segment_attention
+
+    return fused_segment_attention
