@@ -1,0 +1,62 @@
+"""What the audit finds, and how it is told."""
+
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from typing import Literal, NamedTuple, get_args
+
+Rule = Literal["causal", "normalised", "score first", "one pass", "honest bytes", "disjoint splits", "size"]
+
+
+class Status(IntEnum):
+    PASS, NOT_CHECKED, FAIL = range(3)
+
+    def __str__(self) -> str:
+        return ("pass", "not checked", "FAIL")[self]
+
+    @classmethod
+    def of(cls, holds: object) -> "Status":
+        return cls.PASS if holds else cls.FAIL
+
+    @classmethod
+    def of_gap(cls, gap: float, tolerance: float, rounding: float = 0) -> "Status":
+        """A gap that rounding could explain proves nothing either way. NaN never passes."""
+        return cls.PASS if gap <= tolerance else cls.NOT_CHECKED if gap <= rounding else cls.FAIL
+
+
+class Verdict(NamedTuple):
+    rule: Rule
+    status: Status
+    evidence: str
+    gap: float = 0  # of the probes with one status, that with the largest is shown
+
+
+class Findings(NamedTuple):
+    verdicts: list[Verdict]
+    notes: list[str]
+
+    @property
+    def broken(self) -> list[Rule]:
+        return [rule for rule in get_args(Rule) if self.status(rule) == Status.FAIL]
+
+    def status(self, rule: Rule) -> Status:
+        return max(verdict.status for verdict in self.verdicts if verdict.rule == rule)
+
+    def __str__(self) -> str:
+        lines = []
+        for rule in get_args(Rule):
+            first, *others = (verdict.evidence for verdict in self.verdicts if verdict.rule == rule)
+            lines += [f"{rule:17}{self.status(rule)!s:13}{first}", *(f"{'':30}{other}" for other in others)]
+        return "\n".join([*lines, "", *self.notes])
+
+
+def worst(stage: str, verdicts: Iterable[Verdict]) -> list[Verdict]:
+    """One verdict for each rule. Of probes that tie, the last is shown, which is the warmest."""
+    by_rule: dict[Rule, list[Verdict]] = {}
+    for verdict in verdicts:
+        by_rule.setdefault(verdict.rule, []).append(verdict)
+    return [_worst(stage, probes) for probes in by_rule.values()]
+
+
+def _worst(stage: str, probes: Sequence[Verdict]) -> Verdict:
+    shown = max(reversed(probes), key=lambda verdict: (verdict.status, verdict.gap))
+    return shown._replace(evidence=f"{stage}, worst of {len(probes)} probes: {shown.evidence}")

@@ -1,0 +1,2 @@
+defaults: [bigram, _self_]
+_target_: cheats.PublishedBigram

@@ -1,0 +1,2 @@
+defaults: [text, _self_]
+_target_: cheats.SpaceTwice

@@ -1,0 +1,2 @@
+_target_: cheats.Plugin
+learner: Honest
