@@ -16,7 +16,7 @@ from recipes import configured, random_model, random_tokens
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from pgolf.training.loop import Stepper
+from pgolf.training.stepper import Stepper
 
 # The first kind with a word in a kernel's name takes it.
 KINDS = {

@@ -2,6 +2,7 @@
 out: runs/${now:%Y-%m-%d_%H-%M-%S_%f}  # the run folder, or a sweep's folder of run folders
 seed: 1337
 nproc: 1          # ranks to start on this machine
+parallel: null    # arms of a sweep to run at once, each in a process with nproc GPUs of its own
 device: auto      # cuda where there is one, or cpu
 precision: auto   # bfloat16 on a GPU, float32 on a CPU
 scan: auto        # the Mamba-3 back end: triton on a GPU, chunked on a CPU; or mamba_ssm

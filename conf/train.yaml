@@ -13,3 +13,5 @@ defaults:
   - experiment: null
   - sweep: null
   - override hydra/job_logging: none
+
+resume: null  # the folder of a run that was stopped or killed, to go on with

@@ -122,9 +122,10 @@ def check_version(found: int, newest: int) -> None:
 
 
 def checksum(description: str, tensors: dict[str, Tensor]) -> str:
-    parts = [description.encode()]
+    parts: list[object] = [description.encode()]
     for name, tensor in sorted(tensors.items()):
-        parts += [f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), tensor.numpy().tobytes()]
+        content = tensor.contiguous().flatten().view(torch.uint8).numpy().data if tensor.numel() else b""
+        parts += [f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), content]
     return fingerprint(*parts)
 
 

@@ -1,15 +1,11 @@
 """The `pgolf` command, and the three scripts."""
 
-import json
 import os
+import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -19,11 +15,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pgolf.errors import UserError, require
+from pgolf.errors import UserError
+from pgolf.pool import Pool
 from pgolf.registry import ROOT
-from pgolf.report.layout import RESULT
-from pgolf.report.origin import Origin
 from pgolf.report.overrides import origin_of
+from pgolf.resuming import with_earlier_overrides
 
 
 class Command(NamedTuple):
@@ -88,8 +84,8 @@ def run_command(command: str) -> None:
             resolve_name(COMMANDS[command].entry)(sys.argv[1:])
     except (UserError, OSError, HydraException, OmegaConfBaseException) as error:
         sys.exit(f"Error: {_message(error)}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except KeyboardInterrupt as interruption:
+        sys.exit(128 + getattr(interruption, "number", signal.SIGINT))
 
 
 def _usage() -> str:
@@ -109,41 +105,32 @@ def _introduction(command: str) -> str:
 def _run_hydra(command: str) -> None:
     for file in (ROOT / "multirun_sweeps").glob("*.yaml"):
         ConfigStore.instance().store(group="sweep", name=file.stem, node=OmegaConf.load(file), package="_global_")
-    arguments, arms = sys.argv[1:], []
+    if command == "train":
+        sys.argv[1:] = with_earlier_overrides(sys.argv[1:])
+    arguments, arms, pool = sys.argv[1:], [], Pool()
 
     @hydra.main(version_base="1.3", config_path=str(ROOT / "conf"), config_name=command)
     def job(config: DictConfig) -> float | None:
+        from pgolf.launching import launch  # late, with PyTorch
+
         hydra_config = HydraConfig.get()
-        folder = Path(hydra_config.runtime.output_dir)
         if hydra_config.mode == RunMode.MULTIRUN:
-            arms.append(folder)
-        with _recording(origin_of(hydra_config, command, arguments), folder):
-            return _run_job(command, config)
+            arms.append(Path(hydra_config.runtime.output_dir))
+        return launch(command, COMMANDS[command].entry, config, origin_of(hydra_config, command, arguments), pool)
 
     if _HELP & set(arguments):
         print(_introduction(command))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints a traceback itself, and exits
     try:
-        job()
+        with pool:
+            job()
+    except KeyboardInterrupt:
+        if arms:
+            print(f"Stopped. To go on, run the same command with out={arms[0].parent}", file=sys.stderr)
+        raise
     finally:
         if arms:
             _report_sweep(arms)
-
-
-@contextmanager
-def _recording(origin: Origin, folder: Path) -> Iterator[None]:
-    """Leave the run's origin in its folder, and its error if it fails. Another run's folder is left as it is."""
-    from pgolf.loading import CHECKPOINT
-
-    ours = os.environ.get("RANK", "0") == "0" and not any((folder / name).exists() for name in (RESULT, CHECKPOINT))
-    if ours:
-        origin.save(folder)
-    try:
-        yield
-    except Exception as error:
-        if ours:
-            replace(origin, error=_message(error) or type(error).__name__).save(folder)
-        raise
 
 
 def _report_sweep(arms: list[Path]) -> None:
@@ -153,40 +140,6 @@ def _report_sweep(arms: list[Path]) -> None:
         report(arms)
     except UserError as error:  # raised, it would hide how the sweep itself ended
         print(f"No report: {error}", file=sys.stderr)
-
-
-def _run_job(command: str, config: DictConfig) -> float | None:
-    """Returns the score, which is what Hydra's search plug-ins minimise."""
-    import torch
-
-    from pgolf import ranks
-    from pgolf.config import Job
-
-    hydra_config = HydraConfig.get()
-    sweeping = hydra_config.mode == RunMode.MULTIRUN
-    folder = Path(hydra_config.runtime.output_dir)
-    settings: Any = OmegaConf.to_container(config)
-    job = Job(
-        command,
-        settings,
-        given=[override.partition("=")[0].lstrip("+~") for override in hydra_config.overrides.task],
-        sweep=Path(hydra_config.sweep.dir).absolute() if sweeping else None,
-        config_dirs=[Path(source.path) for source in hydra_config.runtime.config_sources if source.schema == "file"],
-    ).in_folder(folder)
-    try:
-        nproc, cuda = job.launch.nproc, job.runtime.cuda
-        if ranks.launched_outside():
-            # Hydra moves a rank that fails on to the next arm, where its sums would mix with the others'.
-            require(not sweeping, "a sweep cannot run under torchrun; use nproc= instead")
-            require(nproc == 1, "torchrun has already started the ranks; leave nproc out")
-        gpus = torch.cuda.device_count()
-        require(not cuda or nproc <= gpus, f"nproc={nproc}, but there are {gpus} GPUs; device=cpu runs ranks on CPUs")
-        ranks.launch(partial(resolve_name(COMMANDS[command].entry), job), nproc, cuda)
-    except Exception as error:
-        if sweeping:  # Hydra goes on with the other arms, and in the end raises only the first failure
-            print(f"{folder.name} failed: {error}", file=sys.stderr)
-        raise
-    return json.loads((folder / RESULT).read_bytes()).get("val_bpb") if (folder / RESULT).exists() else None
 
 
 def _message(error: Exception) -> str:

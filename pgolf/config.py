@@ -18,6 +18,7 @@ from pgolf.model.architecture import Architecture
 from pgolf.quant.quantizer import Quantizer
 from pgolf.registry import to_config
 from pgolf.report.loggers import Wandb
+from pgolf.report.origin import LAUNCH_ONLY
 from pgolf.runtime import Runtime
 from pgolf.scoring.blends import Blend
 from pgolf.scoring.contexts import Context
@@ -41,6 +42,7 @@ class Launch(Settings):
     nproc: Count
     seed: Natural
     cache: str
+    parallel: Count | None
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,11 @@ class Job:
         return Path(str(path)).expanduser()
 
     @property
+    def resume(self) -> Path | None:
+        path = self._select("resume")
+        return None if path is None else Path(str(path))
+
+    @property
     def tokenizer(self) -> str | None:
         """The tokenizer that was asked for, in place of the checkpoint's."""
         return self._select("data.tokenizer") if {"data", "data.tokenizer"} & set(self.given) else None
@@ -108,6 +115,7 @@ class Job:
             plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         except OmegaConfBaseException as error:
             raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        plain = {key: value for key, value in plain.items() if key not in LAUNCH_ONLY}
         for key in plain.keys() - _KEYS:  # one of the user's own is fine if something reads it, or another arm may
             require(self.sweep or re.search(rf"[{{:]{re.escape(key)}\b", str(self.settings)), f"{key} is not a setting")
         components = {group: build_component(group, plain.get(group)) for group in _GROUPS}

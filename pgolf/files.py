@@ -10,12 +10,25 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` once all of it is on disk."""
     with _draft_of(path) as draft:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
+        yield draft
+        with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those of a process that was killed while it wrote."""
+    for draft in folder.glob(".*." + "[0-9a-f]" * 32):
+        if draft.is_file():
+            draft.unlink()
 
 
 def cached_folder(path: Path, fill: Callable[[Path], object]) -> Path:
@@ -42,7 +55,7 @@ def fingerprint(*parts: object) -> str:
                 while block := file.read(1 << 20):
                     inner.update(block)
         else:
-            inner = hashlib.sha256(part if isinstance(part, bytes) else repr(part).encode())
+            inner = hashlib.sha256(part if isinstance(part, bytes | memoryview) else repr(part).encode())
         digest.update(inner.digest())
     return digest.hexdigest()[:32]
 

@@ -1,43 +1,72 @@
 """A job from its config to its results: everything is checked, and then the stages run in order."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
 
 from pgolf import ranks
-from pgolf.checkpoint import Checkpoint, check_vocabulary, fill, outline
+from pgolf.attempts import locked, take_over, work_in
+from pgolf.checkpoint import Checkpoint, check_vocabulary, checksum, fill, outline
 from pgolf.config import Config, Job
+from pgolf.data.shards import TokenStream
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError, require
-from pgolf.files import write_atomically
-from pgolf.loading import ARTIFACT, CHECKPOINT, load_checkpoint
+from pgolf.files import fingerprint, remove_drafts, write_atomically
+from pgolf.loading import load_checkpoint
 from pgolf.model.language_model import LanguageModel
 from pgolf.progress import log, logging_to
 from pgolf.published import read_published
+from pgolf.report.layout import CONFIG, CURVES, LOG
 from pgolf.report.loggers import Mirror
-from pgolf.report.results import RESULT, Results
+from pgolf.report.origin import Origin
+from pgolf.report.results import Results
 from pgolf.runtime import Runtime
 from pgolf.scoring.score import Validation
 from pgolf.stages import Stages
 
 _OPEN_VOCABULARY = 1024  # pieces of a trained tokenizer, where the model leaves the number open
+_SAMPLES = 256
 
 
 def run(job: Job) -> None:
     """One rank's part of a job."""
-    job = job.in_folder(ranks.from_first(lambda: _claim(job.folder)))  # under torchrun, ranks disagree on the time
-    with logging_to(job.folder / "run.log"):
-        try:
-            (_import if job.command == "import" else _run_stages)(job)
-        except UserError as error:
-            log.error(f"Error: {error}")
-            raise
+    with ExitStack() as stack:
+        # Under torchrun, ranks disagree on the time, and so on the default folder.
+        folder, earlier = ranks.from_first(lambda: _claim(job, stack))
+        job = job.in_folder(folder)
+        blind = ranks.add_up(torch.tensor(int(not (folder / LOG).exists()))).item()
+        require(not blind, f"{blind} ranks cannot see {folder}; out= must be on a file system that all nodes share")
+        # A folder that holds a run is left as it is until that has proved to be this run.
+        with _logging(None if earlier else folder):
+            if job.command == "import":
+                return _import(job)
+            work = _prepare(job)
+        result = ranks.from_first(lambda: earlier and take_over(earlier, folder, work.config.plain, work.inputs)) or {}
+        if result.get("finished"):
+            with _logging(None):
+                return log.info(f"{folder} has already finished")
+        if earlier and ranks.rank() == 0:
+            stack.enter_context(Origin.read(folder).recording(folder))
+        with _logging(folder):
+            _run_stages(job, work, result)
 
 
-def _run_stages(job: Job) -> None:
+class _Work(NamedTuple):
+    config: Config
+    checkpoint: Checkpoint
+    text: Validation
+    tokens: TokenStream | None
+    inputs: str  # a fingerprint of all that the run reads
+
+
+def _prepare(job: Job) -> _Work:
     training = job.command == "train"
     config, checkpoint = _new_model(job) if training else stored_model(job)
+    require(config.eval, "eval is not set")
     assert checkpoint.tokenizer and config.eval
     reads_training_text = training or (config.quant and config.quant.reads_training_text)
     if reads_training_text:
@@ -46,8 +75,17 @@ def _run_stages(job: Job) -> None:
         config.data.tokens("val", checkpoint.tokenizer, config.cache), checkpoint.tokenizer, config.eval.max_docs
     )
     tokens = config.data.tokens("train", checkpoint.tokenizer, config.cache) if reads_training_text else None
+    schedule = replace(config.train, log_every=1, save_seconds=None)
+    source = (config.seed, schedule) if training else checksum("", checkpoint.model.state_dict())
+    texts = checkpoint.tokenizer.sha256, text.fingerprint, tokens and _sample(tokens)
+    return _Work(config, checkpoint, text, tokens, fingerprint(checkpoint.model.architecture, source, *texts))
 
-    with _stages(job, config, checkpoint.model) as stages:
+
+def _run_stages(job: Job, work: _Work, earlier: dict[str, Any]) -> None:
+    config, checkpoint, text, tokens, inputs = work
+    assert config.eval
+    with _stages(job, config, checkpoint.model, earlier) as stages:
+        stages.results.note(inputs=inputs)
         if tokens and config.optim:
             checkpoint = stages.train(checkpoint, tokens, config.train, config.optim)
         name = "float" if checkpoint.artifact_bytes is None else "source" if config.quant else "quantized"
@@ -62,6 +100,7 @@ def _run_stages(job: Job) -> None:
 
 def _new_model(job: Job) -> tuple[Config, Checkpoint]:
     config = job.build()
+    require(config.optim, "optim is not set")
     config.train.rows(ranks.count())
     config.data.check_splits(config.cache)
     size = config.model.vocab_size or _OPEN_VOCABULARY
@@ -87,7 +126,7 @@ def _import(job: Job) -> None:
     checkpoint = Checkpoint(read_published(job.checkpoint, config.model), config.data, config.train.window, None)
     if config.data.tokenizer:
         checkpoint = checkpoint.with_tokenizer(Tokenizer.read(config.data.tokenizer))
-    with _stages(job, config, checkpoint.model) as stages:
+    with _stages(job, config, checkpoint.model, {}) as stages:
         stages.save(checkpoint)
 
 
@@ -99,21 +138,44 @@ def _check(config: Config, model: LanguageModel) -> None:
     model.kernel_names(config.runtime)
 
 
-def _claim(folder: Path) -> Path:
-    for name in (RESULT, CHECKPOINT, ARTIFACT):
-        require(not (folder / name).exists(), f"{folder} already holds a run's {name}; choose another out=")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+def _claim(job: Job, stack: ExitStack) -> tuple[Path, Path | None]:
+    """The job's folder, locked until `stack` closes, and that of the earlier attempt which it goes on from, if any."""
+    folder, resume = job.folder, job.resume
+    stack.enter_context(locked(folder))
+    if name := work_in(folder):
+        going_on = (job.sweep and job.command != "import") or (resume and resume.samefile(folder))
+        advice = f", or go on with resume={folder}" if job.command == "train" else ""
+        require(going_on, f"{folder} already holds a run's {name}; choose another out={advice}")
+        return folder, folder
+    (folder / CURVES).unlink(missing_ok=True)  # of an attempt that ended before it had saved anything
+    remove_drafts(folder)
+    return folder, resume if resume and work_in(resume) else None
+
+
+def _sample(tokens: TokenStream) -> bytes:
+    """Enough to tell two streams apart, where hashing billions of tokens would take a minute."""
+    starts = (part * len(tokens) // _SAMPLES for part in range(_SAMPLES))
+    return b"".join([str(len(tokens)).encode(), *(tokens.read(start, 1024).tobytes() for start in starts)])
 
 
 @contextmanager
-def _stages(job: Job, config: Config, model: LanguageModel) -> Iterator[Stages]:
-    ranks.from_first(lambda: write_atomically(job.folder / "config.yaml", config.yaml.encode()))
+def _logging(folder: Path | None) -> Iterator[None]:
+    with logging_to(folder / LOG if folder else None):
+        try:
+            yield
+        except UserError as error:
+            log.error(f"Error: {error}")
+            raise
+
+
+@contextmanager
+def _stages(job: Job, config: Config, model: LanguageModel, earlier: dict[str, Any]) -> Iterator[Stages]:
+    ranks.from_first(lambda: write_atomically(job.folder / CONFIG, config.yaml.encode()))
     logger = config.logger if ranks.rank() == 0 else None
     with logger.open(job.folder, job.command, config.plain, job.sweep) if logger else nullcontext(Mirror()) as mirror:
         results = Results(job.folder, mirror)
         results.note(**_announce(model, config.runtime))
-        yield Stages(results, config.runtime, config.seed, job.sweep, job.config_dirs)
+        yield Stages(results, config.runtime, config.seed, job.sweep, job.config_dirs, earlier)
         results.finish()
 
 

@@ -30,9 +30,11 @@ class _Terminal(logging.Handler):
 
 
 @contextmanager
-def logging_to(path: Path) -> Iterator[None]:
+def logging_to(path: Path | None) -> Iterator[None]:
     """The first rank speaks for all."""
-    handlers = [_Terminal(), logging.FileHandler(path, encoding="utf-8")] if ranks.rank() == 0 else []
+    handlers: list[logging.Handler] = []
+    if ranks.rank() == 0:
+        handlers = [_Terminal(), *([logging.FileHandler(path, encoding="utf-8")] if path else [])]
     log.setLevel(logging.INFO)
     log.propagate = False
     log.handlers = handlers or [logging.NullHandler()]

@@ -1,9 +1,11 @@
 """The stages of a run. Each leaves its files in the run folder and its figures in the results."""
 
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -13,6 +15,7 @@ from torch import Tensor
 from pgolf import ranks
 from pgolf.checkpoint import Checkpoint, checksum
 from pgolf.data.shards import TokenStream
+from pgolf.errors import UserError
 from pgolf.files import fingerprint, write_atomically
 from pgolf.loading import ARTIFACT, CHECKPOINT, TOKENIZER
 from pgolf.model.language_model import LanguageModel
@@ -20,6 +23,7 @@ from pgolf.progress import log
 from pgolf.quant.artifact import read_artifact
 from pgolf.quant.calibration import Statistics
 from pgolf.quant.quantizer import Quantizer, tensor_report
+from pgolf.report.layout import RESUME
 from pgolf.report.results import Results
 from pgolf.runtime import Runtime
 from pgolf.scoring.blends import Blend, blended
@@ -27,8 +31,9 @@ from pgolf.scoring.contexts import Context
 from pgolf.scoring.learner import Adaptation
 from pgolf.scoring.score import Score, Validation
 from pgolf.scoring.scorer import Scorer
-from pgolf.training.loop import train
+from pgolf.training.loop import Training, train
 from pgolf.training.optimizers import MuonAdam
+from pgolf.training.saving import Saver
 from pgolf.training.schedule import Schedule
 
 SHARED = ".shared"  # in a sweep's folder
@@ -41,17 +46,31 @@ class Stages:
     seed: int
     sweep: Path | None
     config_dirs: list[Path]
+    earlier: dict[str, Any] = field(default_factory=dict)  # the result of an earlier attempt at this run
 
     def __post_init__(self) -> None:
         self._stage_began = time.perf_counter()
 
     def train(self, checkpoint: Checkpoint, tokens: TokenStream, schedule: Schedule, optim: MuonAdam) -> Checkpoint:
-        """`checkpoint` holds the outline of the model."""
-        torch.manual_seed(self.seed)
-        checkpoint = replace(checkpoint, model=LanguageModel(checkpoint.model.architecture))
-        training = train(checkpoint.model, tokens, schedule, optim, self.runtime, self.results.curve)
-        self.results.note(**asdict(training))
-        self.save(checkpoint)
+        """`checkpoint` holds the outline of the model. Whatever an earlier attempt saved is not done again."""
+        results, began = self.results, time.perf_counter()
+        if ranks.from_first((results.folder / CHECKPOINT).exists):
+            log.info(f"Training had finished: going on from {CHECKPOINT}")
+            checkpoint = replace(checkpoint, model=Checkpoint.read(results.folder / CHECKPOINT, self.config_dirs).model)
+            results.note(**{key.name: self.earlier.get(key.name) for key in fields(Training)})
+            results.save()
+        else:
+            torch.manual_seed(self.seed)
+            checkpoint = replace(checkpoint, model=LanguageModel(checkpoint.model.architecture))
+            with Saver(results.folder / RESUME, results.result["inputs"]) as saver, _fitting_in_memory():
+                training = train(checkpoint.model, tokens, schedule, optim, self.runtime, results.curve, saver=saver)
+                results.note(**asdict(training))
+                results.save()  # first: a later attempt that finds the checkpoint needs these figures
+                self.save(checkpoint)
+        ranks.from_first(lambda: (results.folder / RESUME).unlink(missing_ok=True))
+        # The first stage's seconds include all of training, whichever attempt spent them.
+        spent = results.result["warmup_seconds"] + results.result["train_seconds"]
+        self._stage_began -= max(0, spent - (time.perf_counter() - began))
         return checkpoint
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -139,3 +158,12 @@ class Stages:
         tensors = compute()
         ranks.from_first(lambda: write_atomically(path, safetensors.torch.save(tensors)))
         return tensors
+
+
+@contextmanager
+def _fitting_in_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"a step does not fit in memory; lower train.micro_batch_tokens. {cause}") from None

@@ -2,6 +2,7 @@ import math
 import time
 from dataclasses import replace
 from functools import partial
+from itertools import chain, count
 
 import numpy as np
 import pytest
@@ -12,18 +13,20 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from pgolf import ranks
 from pgolf.errors import UserError
 from pgolf.training.average import Average
-from pgolf.training.loop import Stepper, train
+from pgolf.training.loop import train
 from pgolf.training.muon import Muon
+from pgolf.training.saving import Saver
+from pgolf.training.stepper import Stepper
 
 SCHEDULE, OPTIM = configured(*TINY).train, configured(*TINY).optim
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=3000)
 
 
-def fit(folder, optim=OPTIM, runtime=CPU, clock=time.perf_counter, **changes):
+def fit(folder, optim=OPTIM, runtime=CPU, clock=time.perf_counter, saver=None, **changes):
     model, curve = random_model(), []
     schedule = replace(SCHEDULE, **{"steps": 4, "log_every": 1, **changes})
     training = train(
-        model, stream_of(TOKENS, folder / str(ranks.rank())), schedule, optim, runtime, curve.append, clock
+        model, stream_of(TOKENS, folder / str(ranks.rank())), schedule, optim, runtime, curve.append, clock, saver
     )
     return model.state_dict(), curve, training
 
@@ -33,7 +36,7 @@ def test_batched_muon_matches_the_definition(equalise_rows):
     weights = [torch.randn(shape, requires_grad=True) for shape in [(12, 5), (5, 12), (12, 5), (6, 6)]]
     expected = [weight.detach().clone() for weight in weights]
     velocities = [torch.zeros_like(weight) for weight in weights]
-    muon = Muon(weights, 0.1, 0.9, 0.04, OPTIM.newton_schulz, equalise_rows, torch.float32)
+    muon = Muon(weights, OPTIM.newton_schulz, equalise_rows, torch.float32)
     for _ in range(3):
         for weight, plain, velocity in zip(weights, expected, velocities, strict=True):
             weight.grad = torch.randn_like(weight)
@@ -43,14 +46,14 @@ def test_batched_muon_matches_the_definition(equalise_rows):
             for a, b, c in OPTIM.newton_schulz:
                 singular = a * singular + b * singular**3 + c * singular**5
             plain.mul_(1 - 0.1 * 0.04).sub_(0.1 * max(1, x.shape[0] / x.shape[1]) ** 0.5 * (u * singular) @ v)
-        muon.step()
+        muon.apply(muon.updates(muon.gradients(), 0.9), 0.1, 0.04)
     torch.testing.assert_close(weights, expected, atol=1e-4, rtol=0)
 
 
 def test_every_parameter_has_one_optimizer():
     model = random_model()
     optimizers = OPTIM.build(model, CPU)
-    owned = [p for o in (optimizers.muon, optimizers.adam) for group in o.param_groups for p in group["params"]]
+    owned = chain(*optimizers.muon.buckets, *(group["params"] for group in optimizers.adam.param_groups))
     assert sorted(map(id, owned)) == sorted(map(id, model.parameters()))
 
 
@@ -156,20 +159,61 @@ def test_a_non_finite_loss_stops_the_run(tmp_path):
         fit(tmp_path, replace(OPTIM, matrix_lr=1e38))
 
 
+_SAVING_ONCE = {"tbptt": True, "micro_batch_tokens": 128, "save_seconds": 5.5}  # the clock is read twice a step
+
+
 def _fit_with_a_slow_first_rank(folder):
     if ranks.rank() == 0:
         time.sleep(0.5)
     ticks = iter(range(1000))
     by_clock = fit(folder, steps=None, seconds=20, clock=lambda: next(ticks) * (1 + ranks.rank()))[2].steps
-    return *fit(folder)[:2], by_clock
+    return *fit(folder)[:2], by_clock, _fit_twice(folder / str(ranks.count()))
 
 
-@pytest.mark.parametrize("count", [2, 3])
-def test_ranks_match_one_rank_and_stop_together(tmp_path, count):
-    weights, curve, by_clock = _fit_with_a_slow_first_rank(tmp_path)
-    for other_weights, other_curve, other_by_clock in on_ranks(
-        count, partial(_fit_with_a_slow_first_rank, tmp_path), tmp_path
-    ):
-        torch.testing.assert_close(other_weights, weights, atol=1e-3, rtol=0)
+def _fit_twice(folder):
+    """The second time, the last step alone is taken, from what the first time saved before it."""
+    optim, runs = replace(OPTIM, clip=0.05), []
+    for _ in range(2):
+        ticks = count()
+        with Saver(folder / "saved", "inputs") as saver:
+            runs.append(fit(folder, optim, CPU, partial(next, ticks), saver, **_SAVING_ONCE))
+        ranks.add_up(torch.zeros(1))
+    (first, _, _), (second, _, training) = runs
+    assert training.resumed_at == 3
+    torch.testing.assert_close(second, first, atol=0, rtol=0)
+    return first
+
+
+@pytest.mark.parametrize("processes", [2, 3])
+def test_ranks_match_one_rank_and_stop_together(tmp_path, processes):
+    weights, curve, by_clock, clipped = _fit_with_a_slow_first_rank(tmp_path)
+    others = on_ranks(processes, partial(_fit_with_a_slow_first_rank, tmp_path), tmp_path)
+    for other_weights, other_curve, other_by_clock, other_clipped in others:
+        torch.testing.assert_close((other_weights, other_clipped), (weights, clipped), atol=1e-3, rtol=0)
+        torch.testing.assert_close(other_clipped, others[0][-1], atol=0, rtol=0)
         assert math.isclose(other_curve[-1]["loss"], curve[-1]["loss"], abs_tol=1e-4)
         assert other_by_clock == by_clock
+
+    with Saver(tmp_path / f"{processes}/saved", "inputs") as saver:  # one rank goes on from what several saved
+        resumed, _, training = fit(tmp_path, replace(OPTIM, clip=0.05), saver=saver, **_SAVING_ONCE)
+    assert training.resumed_at == 3
+    torch.testing.assert_close(resumed, others[0][-1], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("clip", [None, 0.05])
+def test_a_group_of_one_steps_as_no_group_does(tmp_path, device, clip):
+    """The same collectives run as among several ranks: NCCL's, on a GPU."""
+
+    def step():
+        model, runtime = random_model().to(device), replace(CPU, device=device)
+        optimizers = replace(OPTIM, clip=clip).build(model, runtime)
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        optimizers.step(0, 1.0)
+        states.append(optimizers.state() | ({} if clip else model.state_dict()))
+
+    states = []
+    step()
+    ranks.as_rank(step, device == "cuda", 0, init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    torch.testing.assert_close(*states, atol=0, rtol=1e-5 if clip else 0)  # the norm is summed in another order

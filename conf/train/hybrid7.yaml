@@ -14,3 +14,4 @@ qat_bits: 6
 qat_embedding_bits: 8
 tbptt: false                # each row follows a stream of its own, and keeps its recurrent state
 log_every: 100
+save_seconds: 120           # between saves for resume=; null saves only on SIGTERM or Ctrl-C

@@ -13,7 +13,7 @@ from pgolf.data.shards import TokenStream
 
 
 def batches(
-    stream: TokenStream, rows: int, window: int, device: torch.device, streams: bool = False
+    stream: TokenStream, rows: int, window: int, device: torch.device, streams: bool = False, first_step: int = 0
 ) -> Generator[Tensor, None, None]:
     """This rank's share of each step's rows, as (share, window + 1) tokens. The next is read while one is in use.
 
@@ -32,7 +32,7 @@ def batches(
             return batch.pin_memory()
 
     with ThreadPoolExecutor(1) as reader:
-        upcoming = reader.submit(read, 0)
-        for step in count(1):
+        upcoming = reader.submit(read, first_step)
+        for step in count(first_step + 1):
             batch, upcoming = upcoming.result(), reader.submit(read, step)
             yield batch.to(device, non_blocking=True)

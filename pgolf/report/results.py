@@ -15,7 +15,7 @@ from pgolf import ranks
 from pgolf.files import write_atomically
 from pgolf.progress import log
 from pgolf.quant.artifact import CAP, within_cap
-from pgolf.report.layout import CURVES, DOCUMENTS, POSITIONS, RESULT, TENSORS, VERSION
+from pgolf.report.layout import CURVES, DOCUMENTS, POSITIONS, RESULT, TENSORS, VERSION, reading
 from pgolf.report.loggers import Mirror
 from pgolf.scoring.score import Score
 
@@ -26,11 +26,12 @@ class Results:
         self.result: dict[str, Any] = {"version": VERSION, "finished": False, "stages": []}
         self._documents: dict[str, list] = {}
         self._positions: list[dict[str, Any]] = []
-        if ranks.rank() == 0:
-            (folder / CURVES).unlink(missing_ok=True)  # of an attempt that failed before it had any result
+        self._curve_begun = False
 
     def curve(self, point: dict[str, float]) -> None:
         if ranks.rank() == 0:
+            if not self._curve_begun:
+                self._cut_curve(point["step"])
             with (self.folder / CURVES).open("a") as file:
                 print(json.dumps(point), file=file)
         self.mirror.curve(point)
@@ -53,7 +54,7 @@ class Results:
         self._positions += [{"stage": name, **band._asdict()} for band in score.by_position]
         self._write_table(POSITIONS, self._positions)
         log.info(f"{name}: {'diverged' if diverged else score}")
-        self._save()
+        self.save()
 
     def tensors(self, rows: list[dict[str, Any]]) -> None:
         self._write_table(TENSORS, rows)
@@ -64,15 +65,23 @@ class Results:
 
     def finish(self) -> None:
         self.note(finished=True)
-        self._save()
+        self.save()
         if self.result["stages"]:
             log.info(stage_table(self.result))
         log.info(f"Results are in {self.folder}")
 
-    def _save(self) -> None:
+    def save(self) -> None:
         if ranks.rank() == 0:
             write_atomically(self.folder / RESULT, json.dumps(self.result, indent=2).encode() + b"\n")
         self.mirror.summary(self.result)
+
+    def _cut_curve(self, step: float) -> None:
+        """An earlier attempt may have got further than it saved, and have been killed in the middle of a line."""
+        path, self._curve_begun = self.folder / CURVES, True
+        if path.exists():
+            with reading(path) as text:
+                lines = [line for line in text.split("\n")[:-1] if json.loads(line)["step"] < step]
+            write_atomically(path, "".join(line + "\n" for line in lines).encode())
 
     def _write_table(self, name: str, rows: list[dict[str, Any]]) -> None:
         if ranks.rank() == 0:

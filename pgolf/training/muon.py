@@ -8,6 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pgolf import ranks
+from pgolf.training import exchange
+from pgolf.training.exchange import Later
+
 Coefficients = Sequence[Sequence[float]]  # (a, b, c) for each step of the iteration
 
 
@@ -23,41 +27,52 @@ def orthogonalise(matrices: Tensor, coefficients: Coefficients) -> Tensor:
     return x.mT if tall else x
 
 
-class Muon(torch.optim.Optimizer):
-    """Matrices of one shape are updated as one batch. `equalise_rows` is MuonEq-R."""
+class Muon:
+    """Matrices of one shape are a bucket, and each rank orthogonalises its part of each. `equalise_rows` is MuonEq-R.
+
+    A step is `apply(updates(gradients()))`. Each call only starts its messages, and the next waits bucket by bucket.
+    """
 
     def __init__(
-        self,
-        matrices: Iterable[Tensor],
-        lr: float,
-        momentum: float,
-        weight_decay: float,
-        coefficients: Coefficients,
-        equalise_rows: bool,
-        dtype: torch.dtype,
+        self, matrices: Iterable[Tensor], coefficients: Coefficients, equalise_rows: bool, dtype: torch.dtype
     ) -> None:
         by_shape = defaultdict(list)
         for matrix in matrices:
             by_shape[matrix.shape].append(matrix)
-        groups = [{"params": group} for group in by_shape.values()]
-        super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        self.buckets: list[list] = list(by_shape.values())
+        self.velocities = [bucket[0].new_zeros(exchange.each(len(bucket)), *bucket[0].shape) for bucket in self.buckets]
         self.coefficients, self.equalise_rows, self.dtype = coefficients, equalise_rows, dtype
 
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            matrices, lr, momentum = group["params"], group["lr"], group["momentum"]
-            gradients = torch.stack([matrix.grad for matrix in matrices])
-            state = self.state[matrices[0]]
-            if not state:
-                state["velocity"] = torch.zeros_like(gradients)
-            velocity = torch.add(gradients, state["velocity"], alpha=momentum, out=state["velocity"])
-            update = gradients.add_(velocity, alpha=momentum).to(self.dtype)
+    def gradients(self) -> list[Later]:
+        """This rank's part of each bucket, summed over ranks."""
+        return [exchange.scatter([matrix.grad for matrix in bucket]) for bucket in self.buckets]
+
+    def updates(self, gradients: list[Later], momentum: float) -> list[Later]:
+        updates = []
+        for bucket, velocity, arrived in zip(self.buckets, self.velocities, gradients, strict=True):
+            gradient = arrived()
+            torch.add(gradient, velocity, alpha=momentum, out=velocity)
+            update = gradient.add_(velocity, alpha=momentum).to(self.dtype)
             if self.equalise_rows:
                 update = F.normalize(update, dim=-1, eps=1e-7)
-            update = orthogonalise(update, self.coefficients)
-            rows, columns = matrices[0].shape
-            torch._foreach_mul_(matrices, 1 - lr * group["weight_decay"])
-            torch._foreach_add_(
-                matrices, gradients.copy_(update).unbind(), alpha=-lr * math.sqrt(max(1, rows / columns))
-            )
+            updates.append(exchange.gather(orthogonalise(update, self.coefficients), len(bucket)))
+        return updates
+
+    @torch.no_grad()
+    def apply(self, updates: list[Later], lr: float, weight_decay: float) -> None:
+        for bucket, arrived in zip(self.buckets, updates, strict=True):
+            rows, columns = bucket[0].shape
+            # With the weights' dtype and strides, the whole bucket is one launch.
+            update = arrived().to(bucket[0].dtype, memory_format=torch.contiguous_format, copy=True)
+            torch._foreach_mul_(bucket, 1 - lr * weight_decay)
+            torch._foreach_add_(bucket, update.unbind(), alpha=-lr * math.sqrt(max(1, rows / columns)))
+
+    def state(self) -> list[Tensor]:
+        """Each bucket's velocities from all ranks, so that any number of ranks can go on from them."""
+        return [
+            exchange.gather(part, len(bucket))() for part, bucket in zip(self.velocities, self.buckets, strict=True)
+        ]
+
+    def restore(self, state: list[Tensor]) -> None:
+        for velocity, whole in zip(self.velocities, state, strict=True):
+            velocity.copy_(exchange.padded(list(whole)).chunk(ranks.count())[ranks.rank()])

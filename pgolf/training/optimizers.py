@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from pgolf import ranks
 from pgolf.errors import require
 from pgolf.model.language_model import EMBEDDING, LanguageModel
 from pgolf.runtime import Runtime
 from pgolf.settings import Decay, Natural, NonNegative, Positive, Settings
+from pgolf.training import exchange
 from pgolf.training.muon import Muon
 
 
@@ -42,32 +45,53 @@ class Optimizers:
         matrices = {f"{name}.weight": matrix.weight for name, matrix in model.matrices().items()}
         scalars = [parameter for name, parameter in model.named_parameters() if name not in matrices]
         embedding = matrices.pop(f"{EMBEDDING}.weight")
-        self.muon = Muon(
-            matrices.values(),
-            settings.matrix_lr,
-            settings.momentum,
-            settings.weight_decay,
-            settings.newton_schulz,
-            settings.equalise_rows,
-            runtime.dtype,
-        )
+        self.muon = Muon(matrices.values(), settings.newton_schulz, settings.equalise_rows, runtime.dtype)
         groups = [
             {"params": [embedding], "weight_decay": settings.embedding_decay},
             {"params": scalars, "weight_decay": settings.scalar_decay},
         ]
         beta1, beta2 = map(float, settings.adam_betas)
         self.adam = torch.optim.AdamW(groups, betas=(beta1, beta2), eps=settings.adam_eps, fused=True)
+        self._adams: list = [embedding, *scalars]
+        for parameter in self._adams:  # as its first step would, so that there is something to restore into
+            moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+            self.adam.state[parameter] = {"step": parameter.new_zeros(()), **moments}
 
     def step(self, index: int, rate: float) -> None:
-        """Take step number `index`, with every learning rate multiplied by `rate`."""
+        """Take step number `index`, with every learning rate multiplied by `rate`. Gradients are summed over ranks."""
         settings = self.settings
         warmed = min(1, index / settings.momentum_steps) if settings.momentum_steps else 1
-        for group in self.muon.param_groups:
-            group["lr"] = rate * settings.matrix_lr
-            group["momentum"] = settings.momentum_start + warmed * (settings.momentum - settings.momentum_start)
+        momentum = settings.momentum_start + warmed * (settings.momentum - settings.momentum_start)
         for group, lr in zip(self.adam.param_groups, (settings.embedding_lr, settings.scalar_lr), strict=True):
             group["lr"] = rate * lr
-        if settings.clip:  # the gradients are those of the whole batch by now, so ranks cannot change the result
+        if settings.clip and not ranks.grouped():
             torch.nn.utils.clip_grad_norm_(self.parameters, settings.clip)
-        self.muon.step()
+
+        gradients, adams = self.muon.gradients(), [parameter.grad for parameter in self._adams]
+        wait_for_adams = exchange.add_up(adams)
+        if settings.clip and ranks.grouped():  # only the whole batch's gradient, or ranks would change the result
+            wait_for_adams()
+            _clip([arrived() for arrived in gradients], adams, settings.clip)
+        updates = self.muon.updates(gradients, momentum)
+        wait_for_adams()
         self.adam.step()
+        self.muon.apply(updates, rate * settings.matrix_lr, settings.weight_decay)
+
+    def state(self) -> dict[str, Tensor]:
+        return {f"muon/{index}": whole for index, whole in enumerate(self.muon.state())} | self._adam_state()
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.muon.restore([state[f"muon/{index}"] for index in range(len(self.muon.buckets))])
+        for name, tensor in self._adam_state().items():
+            tensor.copy_(state[name])
+
+    def _adam_state(self) -> dict[str, Tensor]:
+        states = enumerate(self.adam.state[parameter] for parameter in self._adams)
+        return {f"adam/{index}/{key}": tensor for index, state in states for key, tensor in state.items()}
+
+
+def _clip(divided: list[Tensor], whole: list[Tensor], limit: float) -> None:
+    """Bound the joint norm of gradients of which each rank has a part, and of others that all ranks have."""
+    norm = torch.nn.utils.get_total_norm
+    total = (ranks.add_up(norm(divided).square()) + norm(whole).square()).sqrt()
+    torch._foreach_mul_([*divided, *whole], (limit / (total + 1e-6)).clamp(max=1))

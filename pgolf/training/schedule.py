@@ -31,6 +31,7 @@ class Schedule(Settings):
     qat_embedding_bits: Bits
     tbptt: bool
     log_every: Count
+    save_seconds: Positive | None
 
     def check(self) -> None:
         require(self.steps is not None or self.seconds is not None, "set steps or seconds, or the run never ends")

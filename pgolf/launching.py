@@ -1,0 +1,97 @@
+"""From a job that Hydra has composed to the processes that run it."""
+
+import gc
+import json
+import os
+import sys
+import traceback
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from hydra.conf import HydraConf
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from pgolf import ranks
+from pgolf.attempts import is_free
+from pgolf.config import Job
+from pgolf.errors import require
+from pgolf.pool import Pool, slots_for
+from pgolf.report.layout import RESULT
+from pgolf.report.origin import Origin
+from pgolf.report.overrides import key_of
+
+
+def launch(command: str, entry: str, config: DictConfig, origin: Origin, pool: Pool) -> float | None:
+    """Returns the score, which is what Hydra's search plug-ins minimise."""
+    hydra = HydraConfig.get()
+    folder = Path(hydra.runtime.output_dir)
+    settings: Any = OmegaConf.to_container(config)
+    job = Job(
+        command,
+        settings,
+        given=[key_of(override) for override in hydra.overrides.task],
+        sweep=Path(hydra.sweep.dir).absolute() if hydra.mode == RunMode.MULTIRUN else None,
+        config_dirs=[Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"],
+    ).in_folder(folder)
+    try:
+        if "submitit" in hydra.launcher["_target_"] and job.sweep:
+            _make_tasks_ranks()
+        else:  # Hydra moves a rank that fails on to the next arm, where its sums would mix with the others'
+            require(not (job.sweep and ranks.launched_outside()), "a sweep cannot run under torchrun; use nproc=")
+        if job.launch.parallel:
+            pool.start(partial(_run, job, entry, origin), folder, _slots(job, job.launch.parallel, hydra))
+            return None
+        _run(job, entry, origin)
+    except Exception as error:
+        if job.sweep:  # Hydra goes on with the other arms, and in the end raises only the first failure
+            print(f"{folder.name} failed: {error}", file=sys.stderr)
+            _release(error)
+        raise
+    return json.loads((folder / RESULT).read_bytes()).get("val_bpb") if (folder / RESULT).exists() else None
+
+
+def _run(job: Job, entry: str, origin: Origin) -> None:
+    ours = os.environ.get("RANK", "0") == "0" and is_free(job.folder)  # another run's folder is left as it is
+    with origin.recording(job.folder) if ours else nullcontext():
+        nproc, cuda, gpus = job.launch.nproc, job.runtime.cuda, torch.cuda.device_count()
+        if ranks.launched_outside():
+            require(nproc == 1, "the launcher has already started the ranks; set nproc=1, or leave it out")
+        here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if ranks.launched_outside() else nproc
+        require(not cuda or here <= gpus, f"{here} ranks, but there are {gpus} GPUs; device=cpu runs ranks on CPUs")
+        ranks.launch(partial(resolve_name(entry), job), nproc, cuda)
+    if not ours:
+        with suppress(OSError):  # ranks that disagreed on the time have each made a folder, and left it empty
+            job.folder.rmdir()
+
+
+def _slots(job: Job, parallel: int, hydra: HydraConf) -> list[dict[str, str]]:
+    require(job.sweep, "parallel= is for the arms of a sweep; nproc= gives one run several GPUs")
+    plain = hydra.launcher["_target_"].endswith("BasicLauncher") and hydra.sweeper["_target_"].endswith("BasicSweeper")
+    require(plain, "parallel= cannot be combined with another hydra/launcher or hydra/sweeper")
+    gpus = torch.cuda.device_count() if job.runtime.cuda else None
+    return slots_for(parallel, job.launch.nproc, gpus, torch.get_num_threads())
+
+
+def _make_tasks_ranks() -> None:
+    """Describe this task of a submitit job as torchrun would."""
+    import submitit
+
+    environment = submitit.JobEnvironment()
+    if environment.num_tasks > 1:
+        submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
+        if environment.num_nodes == 1:  # a machine's own name does not always resolve
+            os.environ["MASTER_ADDR"] = "127.0.0.1"
+
+
+def _release(error: BaseException | None) -> None:
+    """Hydra keeps the error to the end of the sweep, and its frames would keep the arm's GPU memory."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+    gc.collect()

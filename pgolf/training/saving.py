@@ -1,0 +1,118 @@
+"""The file that training goes on from, written while it goes on. docs/formats.md has the layout."""
+
+import json
+import shlex
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from pgolf import ranks
+from pgolf.checkpoint import check_version, checksum, refusing
+from pgolf.errors import UserError, require
+from pgolf.files import replacing
+from pgolf.progress import log
+from pgolf.settings import Natural, NonNegative, Settings, Share
+from pgolf.signals import Signals
+from pgolf.training.stepper import Stepper
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Position(Settings):
+    step: Natural = 0  # steps taken, which also says where the next batch lies
+    seconds: NonNegative = 0.0  # of the clock, spent on them
+    done: Share = 0.0  # of the run, as estimated at the last of them
+
+
+class Snapshot(NamedTuple):
+    position: Position
+    tensors: dict[str, Tensor]  # on the first rank alone
+
+    @classmethod
+    def of(cls, stepper: Stepper, position: Position) -> "Snapshot":
+        """Waits for no GPU: the copies are there once anything queued after them has been read."""
+        state = stepper.state()
+        kept = state if ranks.rank() == 0 else {}
+        return cls(position, {name: tensor.to("cpu", non_blocking=True, copy=True) for name, tensor in kept.items()})
+
+
+class Saver:
+    """`inputs` is a fingerprint of the run. A file that has another is not this run's."""
+
+    def __init__(self, path: Path, inputs: str) -> None:
+        self.path, self.inputs, self.signals = path, inputs, Signals()
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future | None = None
+        self._has_saved = False
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        try:
+            self._writer.shutdown()
+            if kind and self._has_saved:
+                log.info(f"To go on from the last save: pgolf train resume={shlex.quote(str(self.path.parent))}")
+        finally:
+            self.signals.__exit__(kind)
+
+    @property
+    def busy(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def restore(self, stepper: Stepper) -> Position:
+        if not ranks.from_first(self.path.exists):
+            return Position()
+        with refusing(self.path), safetensors.safe_open(self.path, "pt") as file:
+            metadata = file.metadata()
+            check_version(int(metadata["version"]), VERSION)
+            description = json.loads(metadata["pgolf_resume"])
+            require(description.pop("inputs") == self.inputs, "it is of a run with another model, schedule or text")
+            position = Position(**description)
+            stepper.loop(position.done >= stepper.schedule.loop_from)
+            wanted = {name: list(tensor.shape) for name, tensor in stepper.state().items()}
+            found = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+            require(found == wanted, "its tensors do not fit the model")  # before any is read
+            tensors = {name: file.get_tensor(name) for name in wanted}
+            intact = checksum(metadata["pgolf_resume"], tensors) == metadata["checksum"]
+            require(intact, "its checksum is wrong: it is corrupt")
+            stepper.restore(tensors, position.step)
+        log.info(f"Going on after step {position.step}, with {position.seconds:.1f} s spent")
+        return position
+
+    def write_later(self, snapshot: Snapshot) -> None:
+        def write() -> None:
+            try:
+                self._write(snapshot)
+            except UserError as error:
+                log.warning(f"Training goes on, but {error}")
+
+        if ranks.rank() == 0:
+            self._writing = self._writer.submit(write)
+
+    def write(self, snapshot: Snapshot) -> None:
+        """Every rank waits for it: a launcher kills the others as soon as one has left."""
+        ranks.from_first(lambda: self._writer.submit(self._write, snapshot).result())
+
+    def _write(self, snapshot: Snapshot) -> None:
+        position, tensors = snapshot
+        failure = f"step {position.step} was not saved"
+        # NumPy takes one core, where PyTorch would take all of them from the ranks.
+        floats = (tensor.numpy() for tensor in tensors.values() if tensor.dtype == torch.float32)
+        require(all(np.isfinite(values).all() for values in floats), f"{failure}: it left NaN or infinity")
+        description = json.dumps(asdict(position) | {"inputs": self.inputs})
+        metadata = {"version": str(VERSION), "pgolf_resume": description, "checksum": checksum(description, tensors)}
+        try:
+            with replacing(self.path) as draft:
+                safetensors.torch.save_file(tensors, draft, metadata)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UserError(f"{failure}: {error}") from None
+        self._has_saved = True
