@@ -9,3 +9,5 @@ defaults:
   - override /eval: windows
   - override /ttt: none
   - _self_
+quant:
+  max_bytes: 15900000  # leaves room for the code
