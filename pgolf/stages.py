@@ -154,6 +154,7 @@ class Stages:
         path = self.sweep / SHARED / f"{fingerprint(weights, self.runtime, *key)}.safetensors"
         if ranks.from_first(path.is_file):
             log.info(f"Reusing the {what} of an earlier arm")
+            self.results.note(reused=True)  # so its seconds are not those of a run on its own
             return safetensors.torch.load_file(path)
         tensors = compute()
         ranks.from_first(lambda: write_atomically(path, safetensors.torch.save(tensors)))
