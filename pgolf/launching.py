@@ -45,9 +45,9 @@ def launch(command: str, entry: str, config: DictConfig, origin: Origin, pool: P
         else:  # Hydra moves a rank that fails on to the next arm, where its sums would mix with the others'
             require(not (job.sweep and ranks.launched_outside()), "a sweep cannot run under torchrun; use nproc=")
         if job.launch.parallel:
-            pool.start(partial(_run, job, entry, origin), folder, _slots(job, job.launch.parallel, hydra))
+            pool.start(partial(run_job, job, entry, origin), folder, _slots(job, job.launch.parallel, hydra))
             return None
-        _run(job, entry, origin)
+        run_job(job, entry, origin)
     except Exception as error:
         if job.sweep:  # Hydra goes on with the other arms, and in the end raises only the first failure
             print(f"{folder.name} failed: {error}", file=sys.stderr)
@@ -56,7 +56,7 @@ def launch(command: str, entry: str, config: DictConfig, origin: Origin, pool: P
     return json.loads((folder / RESULT).read_bytes()).get("val_bpb") if (folder / RESULT).exists() else None
 
 
-def _run(job: Job, entry: str, origin: Origin) -> None:
+def run_job(job: Job, entry: str, origin: Origin) -> None:
     ours = os.environ.get("RANK", "0") == "0" and is_free(job.folder)  # another run's folder is left as it is
     with origin.recording(job.folder) if ours else nullcontext():
         nproc, cuda, gpus = job.launch.nproc, job.runtime.cuda, torch.cuda.device_count()

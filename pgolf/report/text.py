@@ -52,10 +52,11 @@ def _least_width(table: Table) -> int:
     )
 
 
-def as_markdown(comparisons: Sequence[Comparison]) -> str:
-    def escaped(text: str) -> str:
-        return _MARKDOWN_MARKUP.sub(r"\\\g<0>", text)
+def escaped(text: str) -> str:
+    return _MARKDOWN_MARKUP.sub(r"\\\g<0>", text)
 
+
+def as_markdown(comparisons: Sequence[Comparison]) -> str:
     blocks = preface(comparisons)
     for comparison in comparisons:
         for table in tables(comparison):
