@@ -1,0 +1,1 @@
+"""From finished runs to the challenge's record folder."""

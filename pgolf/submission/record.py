@@ -1,0 +1,136 @@
+"""The files of a record folder."""
+
+import json
+import re
+import statistics
+import textwrap
+from collections.abc import Iterable
+from dataclasses import asdict, astuple, dataclass
+from datetime import date
+from typing import Any, NamedTuple
+
+from pgolf.quant.artifact import CAP
+from pgolf.report.comparison import compare
+from pgolf.report.names import printable
+from pgolf.report.text import escaped
+from pgolf.submission.clocks import LIMIT
+from pgolf.submission.script import SCRIPT, Script
+from pgolf.submission.seeds import Seed
+
+_CLOCKS = """\
+Strict training is compilation warm-up, training steps, calibration, rounding and compression. Customary training is the
+steps, and calibration if it reads training data. Customary evaluation is the final scoring with any test-time training
+and blend; strict evaluation adds decoding the artifact."""
+
+
+class Credits(NamedTuple):
+    author: str
+    github_id: str
+    name: str
+    blurb: str
+
+
+@dataclass(frozen=True)
+class Record:
+    credits: Credits
+    seeds: list[Seed]
+    audits: list[str]  # one for each seed
+    script: Script
+
+    def files(self) -> dict[str, bytes]:
+        texts = {
+            "README.md": self._readme(),
+            "submission.json": json.dumps(self._submission(), indent=2),
+            "requirements.txt": "\n".join(self.script.requirements),
+        }
+        logs = {f"train_seed{seed.config.seed}.log": seed.log for seed in self.seeds}
+        return {name: f"{text}\n".encode() for name, text in texts.items()} | logs | {SCRIPT: self.script.content}
+
+    def summary(self) -> str:
+        """Markdown that also reads well on a terminal."""
+        (mean, deviation), code = self._bpb(), len(self.script.content)
+        spread = "from one seed" if deviation is None else f"the mean of {len(self.seeds)} seeds"
+        spread += "" if deviation is None else f", with a standard deviation of {deviation:.5f}"
+        headings = "seed", "bpb", "nats", "bytes with code", "training, s", "evaluation, s"
+        notes = [f"Seed {seed.config.seed} {caveat}." for seed in self.seeds for caveat in seed.caveats]
+        return "\n\n".join(
+            [
+                f"**{mean:.5f} bpb**, {spread}. The code has {code:,} bytes, and the cap is {CAP:,}.",
+                _table(headings, map(self._row, self.seeds)),
+                f"Each clock is given as strict / customary, and its limit is {LIMIT} s.",
+                *notes,
+            ]
+        )
+
+    def _bpb(self) -> tuple[float, float | None]:
+        [comparison] = compare([seed.run for seed in self.seeds])
+        if comparison.seeds:
+            return comparison.seeds[0].mean_bpb, comparison.seeds[0].deviation_bpb
+        return self.seeds[0].final.val_bpb or 0, None
+
+    def _total_bytes(self, seed: Seed) -> int:
+        return seed.artifact_bytes + len(self.script.content)
+
+    def _row(self, seed: Seed) -> list[str]:
+        times = [f"{seconds:.1f}{' (over)' if seconds > LIMIT else ''}" for seconds in astuple(seed.clocks)]
+        scores = f"{seed.final.val_bpb:.5f}", f"{seed.final.val_loss:.5f}"
+        return [seed.run.seed, *scores, f"{self._total_bytes(seed):,}", " / ".join(times[:2]), " / ".join(times[2:])]
+
+    def _submission(self) -> dict[str, Any]:
+        mean, deviation = self._bpb()
+        by_seed = {
+            seed.run.seed: {
+                "val_loss": seed.final.val_loss,
+                "val_bpb": seed.final.val_bpb,
+                "bytes_total": self._total_bytes(seed),
+                "seconds": asdict(seed.clocks),
+            }
+            for seed in self.seeds
+        }
+        return self.credits._asdict() | {
+            "date": date.today().isoformat(),
+            "val_loss": statistics.mean(seed.final.val_loss or 0 for seed in self.seeds),
+            "val_bpb": mean,
+            "bytes_total": max(map(self._total_bytes, self.seeds)),
+            "bytes_code": len(self.script.content),
+            "val_bpb_std": deviation,
+            "seeds": by_seed,
+        }
+
+    def _readme(self) -> str:
+        author, github_id, name, blurb = map(_plain, self.credits)
+        first = self.seeds[0]
+        hardware = ", ".join(dict.fromkeys(f"{seed.ranks} × {_plain(seed.device)}" for seed in self.seeds))
+        launcher = f"torchrun --standalone --nproc_per_node={first.ranks}"
+        blocks = [
+            f"# {name}",
+            " ".join(filter(None, [author and f"By {author}.", github_id and f"GitHub: {github_id}."])),
+            blurb,
+            "## Results",
+            self.summary(),
+            f"Run on {hardware}. {_CLOCKS}",
+            "## Running it",
+            _verbatim(f"pip install -r requirements.txt\nSEED={first.config.seed} {launcher} {SCRIPT}"),
+            f"The settings are at the top of `{SCRIPT}`, and arguments such as `data.val=GLOB` or `out=FOLDER` replace "
+            "them. Its first line says how to unpack the code, which pgolf wrote.",
+        ]
+        for seed, audit in zip(self.seeds, self.audits, strict=True):
+            blocks += [f"## Audit of seed {seed.config.seed}", _verbatim(audit)]
+        return "\n\n".join(filter(None, blocks))
+
+
+def _table(headings: Iterable[str], rows: Iterable[list[str]]) -> str:
+    cells = [list(headings), *rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, [":".rjust(width, "-") for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.rjust, row, widths))} |" for row in cells)
+
+
+def _plain(text: str) -> str:
+    """On one line, and never markup."""
+    return re.sub(r"^(\d+)([.)])", r"\1\\\2", escaped(printable(" ".join(text.split()))))
+
+
+def _verbatim(text: str) -> str:
+    """Indented, since text could close a fence."""
+    return textwrap.indent(text.strip(), "    ")

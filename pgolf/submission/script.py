@@ -1,0 +1,93 @@
+"""train_gpt.py: a run's config, and the code that it needs."""
+
+import base64
+import json
+import lzma
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import fields
+from importlib.metadata import packages_distributions, version
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from pgolf.config import Config
+from pgolf.errors import require
+from pgolf.runtime import Runtime
+from pgolf.submission.code import holds_libraries, needed_code
+from pgolf.submission.components import Registry, targets_in
+
+SCRIPT = "train_gpt.py"
+
+# Real files, because Triton reads its kernels' source. Each rank has its own, so none waits for or spoils another's.
+_TEMPLATE = '''\
+# Trains, quantizes and scores. To read the code: python -c "import train_gpt; train_gpt.unpack('source')"
+import base64, json, lzma, pathlib, sys, tempfile
+
+CONFIG = """
+{config}"""
+CODE = "{code}"
+
+
+def unpack(folder):
+    for name, text in json.loads(lzma.decompress(base64.b85decode(CODE))).items():
+        path = pathlib.Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        unpack(folder)
+        sys.path.insert(0, folder)
+        from pgolf.submission.entry import main
+
+        main(CONFIG)
+'''
+_ENTRIES = "pgolf.submission.entry.main", "pgolf.pipeline.run"
+_PLACE = {"nproc": 1, "cache": "${oc.env:XDG_CACHE_HOME,'~/.cache'}/pgolf", "logger": None}  # not the first machine's
+
+
+class Script(NamedTuple):
+    content: bytes
+    requirements: list[str]
+
+
+def build_script(config: Config, registry: Registry) -> Script:
+    keys = {field.name for field in (*fields(Config), *fields(Runtime))}  # a user's own keys have been resolved
+    settings = {key: value for key, value in config.plain.items() if key in keys} | _PLACE
+    stored, upstream = registry.stored_by(config), config.runtime.scan == "mamba_ssm"
+    unused = ["wandb"] if upstream else ["wandb", "pgolf.kernels.scan.upstream"]
+    code = needed_code([*_ENTRIES, *targets_in(settings), *stored.values()], without=unused)
+    files = code.files | {f"conf/{name}": yaml.safe_dump({"_target_": target}) for name, target in stored.items()}
+    packed = lzma.compress(json.dumps(files).encode(), filters=[{"id": lzma.FILTER_LZMA2, "preset": 6, "pb": 0}])
+    text = yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=120)
+    content = _TEMPLATE.format(
+        config=text.replace("\\", "\\\\").replace('"', '\\"'), code=base64.b85encode(packed).decode()
+    )
+    return Script(content.encode(), _pinned(code.libraries | ({"mamba_ssm"} if upstream else set())))
+
+
+def check_alone(script: Script) -> None:
+    """Have it build its components with none of the user's code in reach. Imports cannot all be seen in the source."""
+    libraries = (entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if holds_libraries(Path(entry)))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.realpath(entry) for entry in libraries)}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, SCRIPT).write_bytes(script.content)
+        command = sys.executable, SCRIPT, "--help"
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    cause = done.stderr.rpartition("Error: ")[2].strip()
+    require(
+        done.returncode == 0,
+        f"{SCRIPT} does not start on its own, with only the modules that import statements name: {cause}",
+    )
+
+
+def _pinned(libraries: set[str]) -> list[str]:
+    """A build's label, such as +cu130, is not on PyPI."""
+    providers = packages_distributions()
+    names = {name for library in libraries for name in providers.get(library, [])}
+    return sorted((f"{name}=={version(name).partition('+')[0]}" for name in names), key=str.lower)

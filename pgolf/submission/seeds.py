@@ -1,0 +1,108 @@
+"""The runs of a record, and what keeps a run out of one."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from pgolf.checkpoint import Checkpoint
+from pgolf.config import Config
+from pgolf.errors import UserError, require
+from pgolf.loading import ARTIFACT, TOKENIZER, load_checkpoint
+from pgolf.report.layout import CONFIG, LOG, RESULT, reading
+from pgolf.report.runs import Run, Stage, read_runs
+from pgolf.submission.clocks import Clocks
+from pgolf.submission.components import Registry
+from pgolf.submission.entry import training_job
+
+_SHOWN_KEYS = 5
+
+
+@dataclass(frozen=True)
+class Seed:
+    run: Run
+    config: Config
+    checkpoint: Checkpoint  # the artifact, read back
+    final: Stage
+    artifact_bytes: int
+    clocks: Clocks
+    ranks: int
+    device: str
+    log: bytes
+    caveats: list[str]
+
+
+def read_seeds(folders: Sequence[Path], registry: Registry) -> list[Seed]:
+    seeds: list[Seed] = []
+    for run in read_runs(folders):
+        with refusing(run):
+            _check_complete(run)
+            for earlier in seeds:
+                _check_alike(run, earlier.run)
+            seeds.append(_read_seed(run, registry))
+    return seeds
+
+
+@contextmanager
+def refusing(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{run.folder} cannot be submitted: {error}") from None
+
+
+def _check_complete(run: Run) -> None:
+    result = run.result
+    require(not run.origin.error, f"it failed: {run.origin.error}")
+    require(result.finished, "it is unfinished")
+    require("diverged" not in run.marks, "it diverged")
+    require(not result.partial, f"its score is partial, of the {result.partial}; leave eval.max_docs out")
+    require(
+        "optim._target_" in run.settings,
+        "it has no settings for training, which train_gpt.py must do; run `pgolf train` with the same choices",
+    )
+    require(result.artifact_bytes, "it has no artifact; choose a quant other than none")
+    require((run.folder / ARTIFACT).is_file(), f"its {ARTIFACT} is missing")
+    require((run.folder / ARTIFACT).stat().st_size == result.artifact_bytes, f"its {ARTIFACT} is not the one it scored")
+
+
+def _check_alike(run: Run, other: Run) -> None:
+    keys = [key for key in run.settings | other.settings if run.settings.get(key) != other.settings.get(key)]
+    shown = ", ".join([key for key in keys if key != "seed"][:_SHOWN_KEYS])
+    require(not shown, f"it differs from {other.folder} in more than the seed: {shown}")
+    require(run.result.val_fingerprint == other.result.val_fingerprint, f"{other.folder} was scored on other text")
+    require(run.seed != other.seed, f"{other.folder} has seed {run.seed} too, and a repeat is no second sample")
+
+
+def _read_seed(run: Run, registry: Registry) -> Seed:
+    with reading(run.folder / CONFIG) as text:
+        settings = yaml.safe_load(text)
+    registry.check(settings)
+    checkpoint = load_checkpoint(run.folder / ARTIFACT, config_dirs=registry.config_dirs)
+    require(checkpoint.tokenizer, f"its {TOKENIZER} is missing, or is not the artifact's")
+    # The config's paths are as they were typed, and the artifact's can be found from any working directory.
+    paths = {key: getattr(checkpoint.data, key) for key in ("train", "val", "tokenizer")}
+    config = training_job(settings | {"data": settings["data"] | paths}).build()
+    assert run.final and run.result.artifact_bytes and config.quant
+    with reading(run.folder / RESULT) as text:
+        result = json.loads(text)
+        caveats = {
+            "was resumed, and its clocks leave out the work that was lost": result.get("resumed_at"),
+            "reused work of another arm of its sweep, so its clocks may be too low": result.get("reused"),
+            "fell back from its way of rounding in some matrices; see its log": run.result.fallbacks,
+        }
+        return Seed(
+            run,
+            config,
+            checkpoint,
+            run.final,
+            run.result.artifact_bytes,
+            Clocks.of(result, config.quant.reads_training_text),
+            int(result["ranks"]),
+            str(result["device"]),
+            (run.folder / LOG).read_bytes(),
+            [caveat for caveat, applies in caveats.items() if applies],
+        )
