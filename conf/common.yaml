@@ -17,6 +17,9 @@ hydra:
     dir: ${out}
     subdir: ${hydra.job.num}
   output_subdir: null
+  callbacks:
+    sweep_folder:
+      _target_: pgolf.sweeping.SweepFolder
   help:
     app_name: pgolf
     template: |

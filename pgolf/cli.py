@@ -20,6 +20,7 @@ from pgolf.pool import Pool
 from pgolf.registry import ROOT
 from pgolf.report.overrides import origin_of
 from pgolf.resuming import with_earlier_overrides
+from pgolf.sweeping import reporting
 
 
 class Command(NamedTuple):
@@ -107,7 +108,8 @@ def _run_hydra(command: str) -> None:
         ConfigStore.instance().store(group="sweep", name=file.stem, node=OmegaConf.load(file), package="_global_")
     if command == "train":
         sys.argv[1:] = with_earlier_overrides(sys.argv[1:])
-    arguments, arms, pool = sys.argv[1:], [], Pool()
+    arguments, pool = sys.argv[1:], Pool()
+    arms: list[Path] = []
 
     @hydra.main(version_base="1.3", config_path=str(ROOT / "conf"), config_name=command)
     def job(config: DictConfig) -> float | None:
@@ -121,25 +123,8 @@ def _run_hydra(command: str) -> None:
     if _HELP & set(arguments):
         print(_introduction(command))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints a traceback itself, and exits
-    try:
-        with pool:
-            job()
-    except KeyboardInterrupt:
-        if arms:
-            print(f"Stopped. To go on, run the same command with out={arms[0].parent}", file=sys.stderr)
-        raise
-    finally:
-        if arms:
-            _report_sweep(arms)
-
-
-def _report_sweep(arms: list[Path]) -> None:
-    from pgolf.commands.report import report
-
-    try:
-        report(arms)
-    except UserError as error:  # raised, it would hide how the sweep itself ended
-        print(f"No report: {error}", file=sys.stderr)
+    with reporting(arms), pool:
+        job()
 
 
 def _message(error: Exception) -> str:

@@ -1,6 +1,5 @@
 """Runs that are stopped, killed or diverge, and what a later attempt makes of their folders."""
 
-import json
 import random
 import shutil
 import signal
@@ -14,6 +13,7 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from stopping import SHORT, contents, curve, during_step, stop, weights
 from tiny import CPU, LOOPED, TINY, command, configured, random_model, result_of
 
 from pgolf.attempts import locked
@@ -23,42 +23,6 @@ from pgolf.report.origin import Origin
 from pgolf.resuming import with_earlier_overrides
 from pgolf.training.saving import Position, Saver, Snapshot
 from pgolf.training.stepper import Stepper
-
-SHORT = [*TINY, "train.steps=8", "train.log_every=1", "quant=none", "ttt=none", "eval=windows", "eval.max_docs=2"]
-
-
-def weights(folder):
-    return {
-        name: t.numpy().tobytes() for name, t in safetensors.torch.load_file(folder / "checkpoint.safetensors").items()
-    }
-
-
-def curve(folder):
-    points = map(json.loads, (folder / "curves.jsonl").read_text().splitlines())
-    return [(point["step"], point["loss"]) for point in points]
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def during_step(patch, number, action):
-    """Do `action` with the stepper, as step `number` begins."""
-    step = Stepper.__call__
-
-    def acting(stepper, index, *arguments):
-        if index + 1 == number:
-            action(stepper)
-        return step(stepper, index, *arguments)
-
-    patch.setattr(Stepper, "__call__", acting)
-
-
-def stop(overrides, out, step=5, number=signal.SIGTERM):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit:
-        during_step(patch, step, lambda _: signal.raise_signal(number))
-        command("train", *overrides, out=out)
-    assert exit.value.code == 128 + number
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """The files of a run folder that hold its results, and how they are read back."""
 
 import csv
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,11 @@ RESULT, CURVES, DOCUMENTS, TENSORS = "result.json", "curves.jsonl", "documents.c
 POSITIONS, CONFIG, ORIGIN, LOG = "positions.csv", "config.yaml", "origin.json", "run.log"
 RESUME = "resume.safetensors"
 VERSION = 1  # of result.json
+
+
+def in_natural_order(folder: Path) -> str:
+    """A sort key that puts arm 2 before arm 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), folder.name)
 
 
 @contextmanager

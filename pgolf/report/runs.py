@@ -13,7 +13,7 @@ import numpy as np
 import yaml
 
 from pgolf.errors import require
-from pgolf.report.layout import CONFIG, CURVES, DOCUMENTS, LOG, ORIGIN, RESULT, VERSION, reading
+from pgolf.report.layout import CONFIG, CURVES, DOCUMENTS, LOG, ORIGIN, RESULT, VERSION, in_natural_order, reading
 from pgolf.report.origin import Origin
 from pgolf.settings import Count, NonNegative, Settings
 
@@ -115,7 +115,7 @@ def _run_folders(folder: Path) -> Iterator[Path]:
     if any((folder / name).is_file() for name in (ORIGIN, RESULT, LOG)):
         yield folder
         return
-    for child in sorted(folder.iterdir(), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name)):
+    for child in sorted(folder.iterdir(), key=in_natural_order):
         if child.is_dir() and not child.name.startswith("."):
             yield from _run_folders(child)
 
