@@ -28,12 +28,13 @@ from pgolf.report.origin import Origin
 from pgolf.report.results import Results
 from pgolf.report.runs import read_runs
 from pgolf.report.uncertainty import paired_differences, record_p_value
-from pgolf.scoring.score import Score
+from pgolf.scoring.score import Band, Score
 
 SIZES = np.arange(100, 140)
 NATS_PER_BPB = math.log(2) * SIZES
 DIFFICULTY = np.resize([-0.3, 0.3], len(SIZES)) * SIZES.mean()  # nats that every model loses or gains on a document
 TARGETS = 1000
+BANDS = [Band("document", 0, 0, TARGETS, 3.0)]
 
 
 def write_results(folder, scores, size=1000, text="text", documents=None, finished=True):
@@ -42,7 +43,7 @@ def write_results(folder, scores, size=1000, text="text", documents=None, finish
     for step in (1, 2, 3):
         results.curve({"step": step, "loss": 6 / step, "seconds": step / 10})
     for stage, bpb in scores.items():
-        score = Score(bpb * NATS_PER_BPB + DIFFICULTY, SIZES, TARGETS, documents or len(SIZES))
+        score = Score(bpb * NATS_PER_BPB + DIFFICULTY, SIZES, TARGETS, documents or len(SIZES), BANDS)
         results.stage(stage, score, 1, 1, None if stage == "float" else size)
     if finished:
         results.finish()
