@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import json
 import lzma
@@ -49,6 +50,9 @@ def bytes_of(tokenizer, *texts):
         ("with space [1].JSONL", LINES.rstrip()),
         ("packed.JSONL.GZ", gzip.compress(LINES)),
         ("packed.jsonl.xz", lzma.compress(LINES)),
+        ("packed.jsonl.bz2", bz2.compress(LINES)),
+        ("notepad.jsonl.txt", LINES),
+        ("pandas.parquet.gzip", parquet(text=TEXTS)),
         ("rows [1].PARQUET", parquet(url=[1, 2, 3], text=[TEXTS[0], "", TEXTS[1]])),
         ("categories.parquet", parquet(text=pyarrow.array(TEXTS).dictionary_encode())),
     ],
@@ -74,6 +78,9 @@ def test_a_text_file_is_one_document(tmp_path):
         ("a.txt", "tea\ncafé".encode("cp1252"), "a.txt, line 2: not UTF-8"),
         ("a.txt", "cafe".encode("utf-16-le"), "a.txt, line 1: not UTF-8"),
         ("a.jsonl.xz", lzma.compress(LINES)[:-9], "a.jsonl.xz cannot be read"),
+        ("a.jsonl.bz2", bz2.compress(LINES)[:-9], "a.jsonl.bz2 cannot be read"),
+        ("a.jsonl.zst", pyarrow.compress(LINES, "zstd", asbytes=True), "a.jsonl.zst must be unpacked"),
+        ("a.CSV.gz", gzip.compress(b"id,text\n1,one\n2,two\n"), "a.CSV.gz is a table; save it as Parquet"),
         ("a.jsonl.gz", LINES, "a.jsonl.gz cannot be read"),
         ("a.jsonl", LINES + '{"text": "café"}'.encode("cp1252"), "a.jsonl, line 3: not UTF-8"),
         ("a.parquet", parquet(body=TEXTS), r"a.parquet: no column 'text' among \['body'\].*data.field"),
@@ -85,6 +92,18 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         list(read_documents([tmp_path / name], "text"))
+
+
+def test_a_column_that_is_there_twice_is_refused(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table([TEXTS, TEXTS], names=["text", "text"]), tmp_path / "a.parquet")
+    with pytest.raises(UserError, match=r"a\.parquet: several columns are named 'text'"):
+        list(read_documents([tmp_path / "a.parquet"], "text"))
+
+
+@pytest.mark.parametrize("typed", ["the cafe\u0301 opens", "the\xa0café\xa0opens", " the café \nopens\n \n\n"])
+def test_spelling_of_accents_and_spaces_changes_no_token(tokenizer, typed):
+    clean, other = tokenizer.encode(["the café opens", typed])
+    assert other.tolist() == clean.tolist()
 
 
 def test_a_leading_space_is_counted_once(tokenizer):

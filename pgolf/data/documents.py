@@ -1,5 +1,6 @@
 """Documents from files: one for each line of JSONL or row of Parquet, or one for a whole text file."""
 
+import bz2
 import glob
 import gzip
 import json
@@ -11,8 +12,10 @@ from typing import IO, Any, Literal
 
 from pgolf.errors import UserError, require
 
-_OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".xz": lzma.open}
+_OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".gzip": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
+_TABLES = (".csv", ".tsv", ".xlsx", ".arrow")
+_ARCHIVES = (".zst", ".zip", ".tar", ".tgz", ".7z")
 _PARQUET_ROWS, _PARQUET_BUFFER = 256, 1 << 20  # without a buffer, a whole row group is read at once
 
 
@@ -39,10 +42,12 @@ def read_documents(files: Iterable[Path], field: str) -> Iterator[str]:
 
 
 def format_of(path: Path) -> Literal["jsonl", "parquet", "text"]:
-    if path.suffix.lower() == ".parquet":
-        return "parquet"
-    unpacked = path.with_suffix("") if path.suffix.lower() in _OPENERS else path
-    return "jsonl" if unpacked.suffix.lower() in _JSON_LINES else "text"
+    """An editor may have added .txt to the name, and pandas calls Parquet that is packed inside .parquet.gzip."""
+    kinds = [suffix for suffix in map(str.lower, path.suffixes) if suffix not in (*_OPENERS, ".txt")]
+    kind = kinds[-1] if kinds else None
+    require(kind not in _TABLES, f"{path} is a table; save it as Parquet or JSONL, which have a document in each row")
+    require(kind not in _ARCHIVES, f"{path} must be unpacked first; only .gz, .xz and .bz2 are read as they are")
+    return "parquet" if kind == ".parquet" else "jsonl" if kind in _JSON_LINES else "text"
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
@@ -50,7 +55,7 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
     with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(file, 1):
             place = f"{path}, line {number}"
-            require(_is_unicode(line), f"{place}: not UTF-8 text (shards need data=shards)")
+            require(_is_unicode(line), f"{place}: not UTF-8 text; save it as UTF-8 (shards need data=shards)")
             require("\0" not in line, f"{place}: not UTF-8 text, for it has a NUL byte (shards need data=shards)")
             yield place, line
 
@@ -81,6 +86,7 @@ def _parquet_rows(path: Path, field: str) -> Iterator[str]:
         with pyarrow.parquet.ParquetFile(path, buffer_size=_PARQUET_BUFFER, pre_buffer=False) as file:
             columns = file.schema_arrow.names
             require(field in columns, f"{path}: no column {field!r} among {columns}; name it with data.field=")
+            require(columns.count(field) == 1, f"{path}: several columns are named {field!r}")
             batches = file.iter_batches(_PARQUET_ROWS, columns=[field], use_threads=False)
             for number, text in enumerate((text for batch in batches for text in batch[field].to_pylist()), 1):
                 require(isinstance(text, str), f"{path}, row {number}: the column {field!r} is not text")
