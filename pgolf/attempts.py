@@ -16,7 +16,7 @@ from pgolf.report.layout import CONFIG, CURVES, LOG, RESULT, RESUME, reading
 
 # These cannot change a result. Files are compared by their content, in the run's `inputs`, and not by their names.
 _INCIDENTAL = "out", "cache", "logger", "nproc", "data", "checkpoint", "train.save_seconds", "train.log_every"
-_MAY_BRANCH = "optim", "device", "precision", "scan", "compile"
+_MAY_BRANCH = "optim", "device", "precision", "scan", "attention", "compile"
 _SHOWN_DIFFERENCES = 3
 
 
