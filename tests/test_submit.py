@@ -17,6 +17,7 @@ from pgolf.commands.submit import main
 from pgolf.errors import UserError
 from pgolf.quant.artifact import CAP
 from pgolf.registry import ROOT
+from pgolf.submission import entry
 from pgolf.submission.clocks import Clocks
 from pgolf.submission.code import needed_code
 from pgolf.submission.components import Registry
@@ -43,9 +44,9 @@ def submit(*arguments):
     main(list(map(str, arguments)))
 
 
-def unpacked(script, folder):
+def unpacked(content, folder):
     names = {"__name__": "train_gpt"}
-    exec(script.content, names)
+    exec(content, names)
     names["unpack"](folder)
     return names
 
@@ -112,6 +113,18 @@ def test_the_script_runs_under_torchrun(seeds, without_pgolf, tmp_path):
     assert (result["ranks"], result["val_bpb"]) == (2, pytest.approx(result_of(seeds / "0")["val_bpb"], abs=1e-3))
 
 
+def test_the_script_resumes_and_refuses_mistakes(seeds, record, tmp_path, monkeypatch):
+    config = unpacked((record / "train_gpt.py").read_bytes(), tmp_path)["CONFIG"]
+    monkeypatch.setattr(sys, "argv", ["train_gpt.py", f"resume={seeds / '0'}", f"out={tmp_path / 'again'}"])
+    entry.main(config)
+    assert "Training had finished" in (tmp_path / "again/run.log").read_text("utf-8")
+    assert result_of(tmp_path / "again")["val_bpb"] == result_of(seeds / "0")["val_bpb"]
+    for argument, reason in [("train.stepz=1", "stepz=1 cannot be set"), ("steps", "steps is not key=value")]:
+        monkeypatch.setattr(sys, "argv", ["train_gpt.py", argument])
+        with pytest.raises(SystemExit, match=reason):
+            entry.main(config)
+
+
 def test_the_record_has_the_seeds_figures(seeds, record):
     files = {"README.md", "submission.json", "train_gpt.py", "requirements.txt", "train_seed1.log", "train_seed2.log"}
     assert {path.name for path in record.iterdir()} == files
@@ -170,6 +183,8 @@ def edited(name, **changes):
         (edited("config.yaml", cache="${oc.env:HOME}"), "interpolation"),
         (lambda run: (run / "model.pgolf").write_bytes(b"other"), "not the one it scored"),
         (lambda run: (run / "tokenizer.model").unlink(), "tokenizer.model is missing"),
+        (lambda run: (run / "run.log").unlink(), "run.log is missing"),
+        (lambda run: (run / "config.yaml").unlink(), "config.yaml is missing"),
     ],
 )
 def test_unfit_runs_are_refused(seeds, tmp_path, spoil, reason):
@@ -199,7 +214,7 @@ def test_the_audit_refuses_overlap_size_and_another_score(seeds, corpus, tmp_pat
     val = Path(corpus[2].removeprefix("data.val="))
     (tmp_path / "other.jsonl").write_text(val.read_text().partition("\n")[0])
     for overrides, reason in [
-        (["eval.max_docs=1"], "the audit failed: size"),
+        ([], r"16,000,001 bytes with the code.*quant.max_bytes=\d+ leaves room"),
         (["eval.max_docs=1", f"data.train={val}"], "the audit failed: disjoint splits"),
         ([f"data.val={tmp_path}/other.jsonl"], "the code, text or artifact has changed"),
     ]:
@@ -232,7 +247,7 @@ def test_the_experiments_leave_room_for_their_code(experiment, tmp_path):
     config = configured(f"experiment={experiment}")
     script = build_script(config, Registry([]))
     assert config.quant.max_bytes + len(script.content) <= CAP
-    assert yaml.safe_load(unpacked(script, tmp_path)["CONFIG"])["data"] == config.plain["data"]
+    assert yaml.safe_load(unpacked(script.content, tmp_path)["CONFIG"])["data"] == config.plain["data"]
     packed = {path.relative_to(tmp_path / "pgolf").as_posix() for path in tmp_path.glob("pgolf/**/*.py")}
     assert ("scoring/lora.py" in packed) == experiment.startswith("recurrent11")
     assert packed.isdisjoint({"cli.py", "report/plots.py", "quant/waterfill.py", "scoring/audit/__init__.py"})
@@ -240,7 +255,7 @@ def test_the_experiments_leave_room_for_their_code(experiment, tmp_path):
 
 def test_the_packed_kernels_compile_and_trace(tmp_path):
     pytest.importorskip("triton")
-    unpacked(build_script(configured("experiment=hybrid7"), Registry([])), tmp_path)
+    unpacked(build_script(configured("experiment=hybrid7"), Registry([])).content, tmp_path)
     check = """
 import torch, pgolf
 from offline_triton import compiling_for

@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def _submit(options: argparse.Namespace) -> None:
     from pgolf.progress import logging_to  # late, with PyTorch
-    from pgolf.submission.auditing import audit_seed, check_overrides
+    from pgolf.submission.auditing import audit_seed, check_overrides, check_size
     from pgolf.submission.components import Registry
     from pgolf.submission.record import Credits, Record
     from pgolf.submission.script import build_script, check_alone
@@ -48,6 +48,9 @@ def _submit(options: argparse.Namespace) -> None:
     seeds = read_seeds(options.folders, registry)
     check_overrides(seeds[0].config, options.audit)
     script = build_script(seeds[0].config, registry)
+    for seed in seeds:
+        with refusing(seed.run):
+            check_size(seed, len(script.content))
     check_alone(script)
     audits = []
     for seed in seeds:

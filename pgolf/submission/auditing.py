@@ -7,6 +7,7 @@ from pgolf.commands.audit import audit
 from pgolf.config import Config
 from pgolf.errors import require
 from pgolf.progress import log
+from pgolf.quant.artifact import CAP, within_cap
 from pgolf.submission.entry import overridden, training_job
 from pgolf.submission.seeds import Seed
 
@@ -19,6 +20,16 @@ def check_overrides(config: Config, overrides: Sequence[str]) -> None:
     for override in overrides:
         require(override.partition("=")[0] in _MAY_CHANGE, f"--audit takes {', '.join(_MAY_CHANGE)}, not {override}")
     training_job(overridden(config.plain, overrides)).build()
+
+
+def check_size(seed: Seed, code_bytes: int) -> None:
+    """The audit would find this too, but only after all its scoring."""
+    total = seed.artifact_bytes + code_bytes
+    room = round(CAP - code_bytes - 1000, -3)  # the advice itself lengthens the script's config
+    require(
+        within_cap(total),
+        f"it has {total:,} bytes with the code, and the cap is {CAP:,}; quant.max_bytes={room} leaves room",
+    )
 
 
 def audit_seed(seed: Seed, code_bytes: int, overrides: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ from pgolf.report.origin import Origin
 
 def main(config: str) -> None:
     arguments, seed = sys.argv[1:], [f"seed={os.environ['SEED']}"] if "SEED" in os.environ else []
-    settings = {"out": f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"} | yaml.safe_load(config)
+    settings = {"out": f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}", "resume": None} | yaml.safe_load(config)
     try:
         if {"-h", "--help"} & set(arguments):
             print(f"usage: [SEED=N] train_gpt.py [key=value ...]\n\n{training_job(settings).build().yaml}")

@@ -1,6 +1,7 @@
 """The files of a record folder."""
 
 import json
+import platform
 import re
 import statistics
 import textwrap
@@ -10,7 +11,6 @@ from datetime import date
 from typing import Any, NamedTuple
 
 from pgolf.quant.artifact import CAP
-from pgolf.report.comparison import compare
 from pgolf.report.names import printable
 from pgolf.report.text import escaped
 from pgolf.submission.clocks import LIMIT
@@ -63,10 +63,8 @@ class Record:
         )
 
     def _bpb(self) -> tuple[float, float | None]:
-        [comparison] = compare([seed.run for seed in self.seeds])
-        if comparison.seeds:
-            return comparison.seeds[0].mean_bpb, comparison.seeds[0].deviation_bpb
-        return self.seeds[0].final.val_bpb or 0, None
+        scores = [seed.final.val_bpb or 0 for seed in self.seeds]
+        return statistics.mean(scores), statistics.stdev(scores) if len(scores) > 1 else None
 
     def _total_bytes(self, seed: Seed) -> int:
         return seed.artifact_bytes + len(self.script.content)
@@ -108,8 +106,10 @@ class Record:
             blurb,
             "## Results",
             self.summary(),
-            f"Run on {hardware}. {_CLOCKS}",
+            f"Run on {hardware}, and scored on {first.run.result.val_bytes:,} bytes of text.",
+            _CLOCKS,
             "## Running it",
+            f"With Python {platform.python_version()}:",
             _verbatim(f"pip install -r requirements.txt\nSEED={first.config.seed} {launcher} {SCRIPT}"),
             f"The settings are at the top of `{SCRIPT}`, and arguments such as `data.val=GLOB` or `out=FOLDER` replace "
             "them. Its first line says how to unpack the code, which pgolf wrote.",

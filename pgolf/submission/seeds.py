@@ -60,6 +60,8 @@ def _check_complete(run: Run) -> None:
     require(result.finished, "it is unfinished")
     require("diverged" not in run.marks, "it diverged")
     require(not result.partial, f"its score is partial, of the {result.partial}; leave eval.max_docs out")
+    for name in (CONFIG, LOG):
+        require((run.folder / name).is_file(), f"its {name} is missing")
     require(
         "optim._target_" in run.settings,
         "it has no settings for training, which train_gpt.py must do; run `pgolf train` with the same choices",
