@@ -87,11 +87,12 @@ def test_a_sweep_ends_with_its_tables_in_the_same_group(sweep):
     assert (seeds["mean_bpb"], seeds["marks"]) == (statistics.mean(scores.values()), "partial")
 
 
-def test_a_failure_of_wandb_costs_a_sweep_only_its_tables(sweep, capsys, caplog):
+def test_a_failure_of_wandb_costs_a_sweep_only_its_tables(sweep, capsys):
     with mock.patch("wandb.init", side_effect=ConnectionError("down")):
         report.report([sweep / "0", sweep / "1"])
-    assert "seed=2" in capsys.readouterr().out
-    assert "W&B failed" in caplog.text
+    shown = capsys.readouterr().out
+    assert "seed=2" in shown
+    assert "\nW&B failed" in shown
 
 
 def test_only_a_logged_sweep_gets_tables(sweep, trained):
