@@ -250,6 +250,23 @@ def test_crowded_labels_cover_nothing(tmp_path):
     assert not any(box.count_contains(points) for box in boxes)
 
 
+@pytest.mark.parametrize(("gaps", "scale"), [((25, 37), "linear"), ((0, 9), "linear"), ((2, 37), "symlog")])
+def test_only_gaps_that_lie_far_apart_get_a_logarithmic_scale(tmp_path, gaps, scale):
+    for gap in gaps:
+        write_run(tmp_path / str(gap), {"float": 1, "quantized": 1 + gap / 1000}, {"seed": gap})
+    [axes] = plots.gap_against_size(*compare(read_runs([tmp_path]))).axes
+    assert axes.get_yscale() == scale
+
+
+def test_plots_keep_what_differs_in_long_names(tmp_path):
+    for rate in (1, 2):
+        write_run(tmp_path / str(rate), given={"a": "x" * 40, "rate": rate, "z": "x" * 40})
+    write_run(tmp_path / "3", given={"a": 0, "rate": 0, "z": 0}, text="another")
+    pgolf("report", tmp_path, "-o", tmp_path / "report.html")
+    first_three = Page((tmp_path / "report.html").read_text("utf-8")).plots[:3]
+    assert [{"rate=1", "rate=2"} <= set(texts) for texts in first_three] == [True] * 3
+
+
 def test_the_plot_can_be_saved_alone(tmp_path):
     pgolf("report", write_run(tmp_path / "run"), "-o", tmp_path / "new/gap.PNG", "-o", tmp_path / "gap.svg")
     assert (tmp_path / "new/gap.PNG").read_bytes().startswith(b"\x89PNG")

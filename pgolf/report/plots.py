@@ -1,7 +1,7 @@
 """The plots of a comparison."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +16,7 @@ from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 from pgolf.report.comparison import Comparison, Row
 from pgolf.report.labels import label_points
 from pgolf.report.names import group_runs, printable
+from pgolf.report.runs import Run
 
 CAP_MB = 16  # pgolf.quant.artifact has the cap too, but importing that takes PyTorch
 _WIDTH = 10  # inches
@@ -59,7 +60,7 @@ def gap_against_size(comparison: Comparison) -> Figure:
     figure = Figure((_WIDTH, 6), layout="constrained")
     axes = figure.subplots()
     points = {row.run: point for row in comparison.rows if (point := _size_and_gap(row))}
-    names = {row.run: row.name for row in comparison.rows}
+    names = _names(comparison)
     labels = []
     lines: dict[str, Line2D] = {}
     for name, runs in group_runs(list(points), "quant.max_bytes").items():
@@ -72,7 +73,7 @@ def gap_against_size(comparison: Comparison) -> Figure:
             labels.append((_label(names[runs[0]]), series[0]))
     sizes, gaps = zip(*points.values(), strict=True)
     axes.set(xlabel="artifact, MB", ylabel=_axis_title("quantization gap, mBPB", comparison))
-    _scale_gaps(axes, max(map(abs, gaps)))
+    _scale_gaps(axes, gaps)
     axes.axhline(0, color="0.6", linewidth=0.8)
     if max(sizes) > 0.8 * CAP_MB:  # further off, the line would squeeze the points into a corner
         lines[f"the cap, {CAP_MB} MB"] = axes.axvline(CAP_MB, color="0.4", linestyle="--", linewidth=0.9)
@@ -87,7 +88,7 @@ def gap_against_size(comparison: Comparison) -> Figure:
 
 def waterfall(comparison: Comparison) -> Figure:
     """Each stage's bar starts where the one before it ended."""
-    changes = {row.name: _changes(row) for row in comparison.rows if _changes(row)}
+    changes = {row.run: _changes(row) for row in comparison.rows if _changes(row)}
     height = sum(len(steps) + 0.6 for steps in changes.values())  # in bars
     figure = Figure((_WIDTH, 1.2 + 0.17 * height), layout="constrained")
     axes = figure.subplots()
@@ -104,7 +105,8 @@ def waterfall(comparison: Comparison) -> Figure:
         ticks.append(top + (len(steps) - 1) / 2)
         top += len(steps) + 0.6
     axes.use_sticky_edges = False
-    axes.set_yticks(ticks, [_shortened(name) for name in changes], fontsize=9)
+    names = _names(comparison)
+    axes.set_yticks(ticks, [_shortened(names[run]) for run in changes], fontsize=9)
     axes.set(ylim=(top - 0.6, -1), xlabel=_axis_title("change since the first stage, mBPB", comparison), xmargin=0.12)
     axes.axvline(0, color="0.4", linewidth=0.8)
     axes.grid(False, axis="y")
@@ -114,7 +116,7 @@ def waterfall(comparison: Comparison) -> Figure:
 
 
 def curves(comparison: Comparison) -> Figure:
-    trained = {row.name: curve for row in comparison.rows if len(curve := row.run.curve())}
+    trained = {name: curve for run, name in _names(comparison).items() if len(curve := run.curve())}
     figure = Figure((_WIDTH, 3.8 + 0.11 * len(trained)), layout="constrained")
     by_step, by_time = figure.subplots(1, 2, sharey=True)
     for steps, seconds, losses in (curve.T for curve in trained.values()):
@@ -143,8 +145,9 @@ def _changes(row: Row) -> dict[str, float]:
     return {stage: 1000 * (bpb - before) for (_, before), (stage, bpb) in pairwise(scores)}
 
 
-def _scale_gaps(axes: Axes, largest: float) -> None:
-    if largest > 10 * _LINEAR_MBPB:
+def _scale_gaps(axes: Axes, gaps: Sequence[float]) -> None:
+    """Gaps of one order of magnitude would be a thin band on a logarithmic scale."""
+    if max(map(abs, gaps)) > 10 * max(_LINEAR_MBPB, min(map(abs, gaps))):
         axes.set_yscale("symlog", linthresh=_LINEAR_MBPB, linscale=0.5)
         ticks = [0.5, *(digit * 10**power for power in range(5) for digit in (1, 2, 5))]
         axes.yaxis.set_major_locator(FixedLocator(sorted([0, *ticks, *(-tick for tick in ticks)])))
@@ -155,6 +158,13 @@ def _scale_gaps(axes: Axes, largest: float) -> None:
 
 def _axis_title(quantity: str, comparison: Comparison) -> str:
     return f"{quantity} (partial)" if comparison.partial else quantity
+
+
+def _names(comparison: Comparison) -> dict[Run, str]:
+    """Without the settings that only tell these runs from another table's, and would crowd out those that differ."""
+    words = {row.run: row.name.split(" ") for row in comparison.rows}
+    shared = set.intersection(*map(set, words.values()))
+    return {run: " ".join([word for word in own if word not in shared] or own) for run, own in words.items()}
 
 
 def _label(name: str) -> str:
