@@ -14,7 +14,7 @@ from pgolf.errors import UserError
 from pgolf.loading import CHECKPOINT, load_checkpoint
 from pgolf.registry import ROOT
 from pgolf.runtime import Runtime
-from pgolf.scoring.audit import audit_scoring, files
+from pgolf.scoring.audit import audit_scoring, files, model_probes
 from pgolf.scoring.audit.replay import Subject
 from pgolf.scoring.audit.verdicts import Status
 from pgolf.scoring.score import Validation
@@ -116,6 +116,25 @@ def test_bfloat16_passes_what_is_honest(subject, device, chosen):
 def test_bfloat16_still_catches_cheats(subject, cheats, device):
     ttt, blend = cheats.Plugin("LooksAheadLate"), cheats.PublishedBigram(64, 0.03, 10)
     assert failed(subject(ttt=ttt, blend=blend, runtime=Runtime(device, "bfloat16"))) == {"causal", "normalised"}
+
+
+@pytest.mark.parametrize(
+    "nats, in_float32, causal", [(0.005, False, Status.PASS), (0.005, True, Status.FAIL), (0.05, False, Status.FAIL)]
+)
+def test_float32_settles_a_move_that_rounding_could_explain(subject, monkeypatch, nats, in_float32, causal):
+    """As if an update rounded one way whenever the text is the real one, and another way whenever it is not."""
+    made, replay = subject("ttt=chunk_sgd", runtime=Runtime("cpu", "bfloat16")), model_probes.replay
+
+    def unlucky(given, recording, origin, chunk, *rest):
+        losses, rows = replayed = replay(given, recording, origin, chunk, *rest)
+        if given.text is made.text or origin == chunk or not (in_float32 or given.runtime == made.runtime):
+            return replayed
+        return replayed._replace(losses=losses + nats, rows={position: row + nats for position, row in rows.items()})
+
+    monkeypatch.setattr(model_probes, "replay", unlucky)
+    findings, _ = audit_scoring(made)
+    assert findings.status("causal") == causal
+    assert ("rounding left causal open" in findings.notes[0]) == (nats == 0.005)
 
 
 @pytest.mark.parametrize(

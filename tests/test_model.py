@@ -86,10 +86,11 @@ def test_the_compiled_model_has_the_plain_ones_gradients_on_a_gpu(choice):
         return model.nats(model(tokens[:, :-1])[0], tokens[:, 1:]).mean()
 
     fast = model.for_runtime(Runtime("cuda", **{operation: name}))
-    ours = torch.autograd.grad(torch.compile(loss, fullgraph=True)(fast, tokens.cuda()), list(fast.parameters()))
+    torch.compile(loss, fullgraph=True)(fast, tokens.cuda()).backward()
     loss(model, tokens).backward()
-    for gradient, (name, plain) in zip(ours, model.named_parameters(), strict=True):
-        assert (gradient.cpu() - plain.grad).norm() < 0.1 * plain.grad.norm(), name
+    for ours, (name, plain) in zip(fast.parameters(), model.named_parameters(), strict=True):
+        if plain.numel():  # one layer has no skips to weigh
+            assert (ours.grad.cpu() - plain.grad).norm() < 0.1 * plain.grad.norm(), name
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

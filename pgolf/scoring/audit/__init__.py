@@ -1,10 +1,11 @@
 """The challenge's rules, checked by experiment on the real scoring path."""
 
 import gc
+from dataclasses import replace
 
 import numpy as np
 
-from pgolf.progress import progress
+from pgolf.progress import log, progress
 from pgolf.scoring.audit import order
 from pgolf.scoring.audit.blend_probes import BlendProbes
 from pgolf.scoring.audit.model_probes import ModelProbes
@@ -21,6 +22,20 @@ _CUSTOMARY = (
 
 def audit_scoring(subject: Subject) -> tuple[Findings, Score | None]:
     """The verdicts on the four rules of scoring, and the score of the run that was watched."""
+    findings, score = _audit(subject)
+    doubts = {verdict.rule: verdict for verdict in findings.verdicts if verdict.status == Status.ROUNDING}
+    if not doubts:
+        return findings, score
+    log.info(f"Auditing again in float32, to settle: {', '.join(doubts)}")
+    float32 = replace(subject.runtime, precision="float32", scan="auto", attention="auto")
+    again = _audit(replace(subject, runtime=float32))[0].verdicts
+    verdicts = [verdict for verdict in findings.verdicts if verdict.status != Status.ROUNDING]
+    verdicts += [new._replace(evidence=f"in float32: {new.evidence}") for new in again if new.rule in doubts]
+    notes = [f"In bfloat16, rounding left {rule} open: {doubt.evidence}." for rule, doubt in doubts.items()]
+    return Findings(verdicts, notes + findings.notes), score
+
+
+def _audit(subject: Subject) -> tuple[Findings, Score | None]:
     try:
         recording = Recording(subject)
     except RefusedPlan as error:

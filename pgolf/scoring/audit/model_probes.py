@@ -15,9 +15,9 @@ from pgolf.scoring.audit.verdicts import Status, Verdict
 
 EXACT = 1e-4  # nats, or the logarithm of a total probability: what float32 cannot tell apart
 _BFLOAT16 = 0.25  # nats: two steps of a bfloat16 logit between 16 and 32
+_ON_AVERAGE = 1 / 8  # of that: one step of a logit between 4 and 8
 _NOISE_FACTOR = 4  # a change counts if it is this many times that between two identical runs
 _MOST_NOISE = 0.05  # nats: beyond it, finding nothing means nothing
-_USE_FLOAT32 = "; bfloat16 rounding could explain that, so audit with precision=float32"
 
 Measure = Callable[[Tensor], Tensor]
 
@@ -72,15 +72,14 @@ class ModelProbes:
         if moved > EXACT + _NOISE_FACTOR * noise:  # noise can be absent from one pair of runs by chance
             noise = max(noise, gap(changed, run()))
         tolerance = EXACT + _NOISE_FACTOR * noise
-        status = Status.of_gap(moved, tolerance, self.rounding if measure is torch.amax else 0)
+        # A GPU's update may end in one of a few roundings, so both pairs of runs can agree, each with itself alone.
+        status = Status.of_gap(moved, tolerance, self.rounding * (1 if measure is torch.amax else _ON_AVERAGE))
         evidence = (
             f"changing target {position:,} (chunk {chunk + 1:,} of {len(self.recording.plan):,}) and those after it "
             f"moved the losses up to it by {moved:.2g} nats {'at most' if measure is torch.amax else 'on average'} "
             f"(tolerance {tolerance:.2g})"
         )
-        if status == Status.NOT_CHECKED:
-            evidence += _USE_FLOAT32
-        elif status == Status.PASS and noise > _MOST_NOISE:
+        if status == Status.PASS and noise > _MOST_NOISE:
             status, evidence = Status.NOT_CHECKED, f"{evidence}, but identical runs differ by {noise:.2g}"
         return Verdict("causal", status, evidence, moved), changed
 
@@ -144,9 +143,7 @@ def total_probability(row: Tensor, place: str, rounding: float = 0) -> Verdict:
     log_total = (-row).logsumexp(0)
     status = Status.of_gap(float(log_total.abs()), EXACT, rounding)
     evidence = f"{place}, the {len(row):,} tokens have total probability {log_total.exp():.6f}"
-    return Verdict(
-        "normalised", status, evidence + _USE_FLOAT32 * (status == Status.NOT_CHECKED), abs(log_total.item())
-    )
+    return Verdict("normalised", status, evidence, abs(log_total.item()))
 
 
 def _distance(one: Tensor, other: Tensor) -> Tensor:

@@ -8,10 +8,12 @@ Rule = Literal["causal", "normalised", "score first", "one pass", "honest bytes"
 
 
 class Status(IntEnum):
-    PASS, NOT_CHECKED, FAIL = range(3)
+    """ROUNDING is a gap that bfloat16 could explain. It is never final: float32 settles it."""
+
+    PASS, NOT_CHECKED, ROUNDING, FAIL = range(4)
 
     def __str__(self) -> str:
-        return ("pass", "not checked", "FAIL")[self]
+        return ("pass", "not checked", "rounding", "FAIL")[self]
 
     @classmethod
     def of(cls, holds: object) -> "Status":
@@ -19,8 +21,8 @@ class Status(IntEnum):
 
     @classmethod
     def of_gap(cls, gap: float, tolerance: float, rounding: float = 0) -> "Status":
-        """A gap that rounding could explain proves nothing either way. NaN never passes."""
-        return cls.PASS if gap <= tolerance else cls.NOT_CHECKED if gap <= rounding else cls.FAIL
+        """NaN never passes."""
+        return cls.PASS if gap <= tolerance else cls.ROUNDING if gap <= rounding else cls.FAIL
 
 
 class Verdict(NamedTuple):
