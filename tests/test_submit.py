@@ -95,34 +95,33 @@ def without_pgolf(record, tmp_path):
     return python
 
 
-def test_the_script_repeats_a_seed_without_pgolf(seeds, without_pgolf, tmp_path):
-    done = without_pgolf("train_gpt.py", SEED="2")
-    assert done.returncode == 0, done.stderr
-    [again] = (tmp_path / "record/runs").iterdir()
-    assert result_of(again)["val_bpb"] == result_of(seeds / "1")["val_bpb"] != result_of(seeds / "0")["val_bpb"]
-    assert (again / "model.pgolf").read_bytes() == (seeds / "1/model.pgolf").read_bytes()
-
-
-def test_the_script_runs_under_torchrun(seeds, without_pgolf, tmp_path):
+def test_the_script_repeats_a_seed_under_torchrun_without_pgolf(seeds, without_pgolf, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     torchrun = "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"
-    done = without_pgolf(*torchrun, "train_gpt.py", "out=two")
+    done = without_pgolf(*torchrun, "train_gpt.py", SEED="2")
     assert done.returncode == 0, done.stderr
-    result = result_of(tmp_path / "record/two")
-    assert (result["ranks"], result["val_bpb"]) == (2, pytest.approx(result_of(seeds / "0")["val_bpb"], abs=1e-3))
+    [again] = map(result_of, (tmp_path / "record/runs").iterdir())
+    assert again["ranks"] == 2
+    first, second = (result_of(seeds / arm)["val_bpb"] for arm in "01")
+    assert first != pytest.approx(again["val_bpb"], abs=1e-3) == second
 
 
-def test_the_script_resumes_and_refuses_mistakes(seeds, record, tmp_path, monkeypatch):
+def test_the_scripts_settings_give_the_same_artifact_and_take_arguments(seeds, record, tmp_path, monkeypatch):
     config = unpacked((record / "train_gpt.py").read_bytes(), tmp_path)["CONFIG"]
-    monkeypatch.setattr(sys, "argv", ["train_gpt.py", f"resume={seeds / '0'}", f"out={tmp_path / 'again'}"])
-    entry.main(config)
-    assert "Training had finished" in (tmp_path / "again/run.log").read_text("utf-8")
-    assert result_of(tmp_path / "again")["val_bpb"] == result_of(seeds / "0")["val_bpb"]
+
+    def script(*arguments):
+        monkeypatch.setattr(sys, "argv", ["train_gpt.py", *arguments])
+        entry.main(config)
+
+    monkeypatch.chdir(tmp_path)
+    script("out=first")
+    script("resume=first", "out=second")
+    assert "Training had finished" in Path("second/run.log").read_text("utf-8")
+    assert len({(run / "model.pgolf").read_bytes() for run in (seeds / "0", Path("first"), Path("second"))}) == 1
     for argument, reason in [("train.stepz=1", "stepz=1 cannot be set"), ("steps", "steps is not key=value")]:
-        monkeypatch.setattr(sys, "argv", ["train_gpt.py", argument])
         with pytest.raises(SystemExit, match=reason):
-            entry.main(config)
+            script(argument)
 
 
 def test_the_record_has_the_seeds_figures(seeds, record):
@@ -224,14 +223,12 @@ def test_the_audit_refuses_overlap_size_and_another_score(seeds, corpus, tmp_pat
     assert not (tmp_path / "record").exists()
 
 
-def test_a_plug_in_that_cannot_be_packed_whole_is_refused(tmp_path, monkeypatch):
-    (tmp_path / "hidden_base.py").write_text("from pgolf.scoring.blends.bigram import Bigram\n")
-    (tmp_path / "dynamic.py").write_text("class Mine(__import__('hidden_base').Bigram): ...\n")
-    monkeypatch.syspath_prepend(tmp_path)
+def test_a_script_that_needs_the_users_own_path_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "hidden_base.py").touch()
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    script = build_script(configured("blend=bigram", "blend._target_=dynamic.Mine"), Registry([]))
-    with pytest.raises(UserError, match=r"(?s)does not start on its own.*hidden_base"):
-        check_alone(script)
+    with pytest.raises(UserError, match=r"does not start on its own.*No module named 'hidden_base'"):
+        check_alone(Script(b"__import__('hidden_base')", []))
 
 
 def test_only_what_is_reached_is_packed():
