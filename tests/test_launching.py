@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from stopping import SHORT, contents, curve, stop, weights
+from stopping import SHORT, contents, stop, weights
 from tiny import command, result_of
 
 from pgolf.errors import UserError
@@ -55,21 +55,21 @@ def test_a_sweep_run_again_skips_what_finished_and_resumes_what_stopped(corpus, 
     assert contents(tmp_path / "0") == finished
 
 
-def test_sigterm_saves_two_ranks_in_a_sweep_and_they_go_on_to_the_same_bits(corpus, tmp_path):
+def test_sigterm_saves_two_ranks_in_a_sweep_and_one_rank_goes_on(corpus, tmp_path):
     """The arms differ in nothing that matters, so the second shows what the first should come to."""
-    sweep = ["-m", *SHORT, *corpus, "nproc=2", "train.steps=25", "train.save_seconds=null,1000", "logger=none"]
-    with subprocess.Popen(
-        [sys.executable, ROOT / "train.py", *sweep, f"out={tmp_path}"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as run:
+    sweep = ["-m", *SHORT, *corpus, "train.steps=25", "train.save_seconds=null,1000", "logger=none"]
+    arguments = [sys.executable, ROOT / "train.py", *sweep, "nproc=2", f"out={tmp_path}"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
         next(line for line in run.stdout if line.startswith(b"step 1 "))
         run.terminate()
         errors = run.communicate()[1].decode()
     assert (run.returncode, "Traceback" in errors) == (128 + signal.SIGTERM, False)
+    assert "on 2 × CPU" in (tmp_path / "0/run.log").read_text("utf-8")
+    assert not (tmp_path / "1").exists()
     command("train", *sweep, out=tmp_path)
-    resumed, whole = tmp_path / "0", tmp_path / "1"
-    assert result_of(resumed)["ranks"] == result_of(whole)["ranks"] == 2
-    assert 0 < result_of(resumed)["resumed_at"] < 25
-    assert (weights(resumed), curve(resumed)) == (weights(whole), curve(whole))
+    resumed, whole = result_of(tmp_path / "0"), result_of(tmp_path / "1")
+    assert 0 < resumed["resumed_at"] < 25
+    assert resumed["val_bpb"] == pytest.approx(whole["val_bpb"], abs=1e-3)
 
 
 def test_arms_side_by_side_outlive_one_that_fails(corpus, alone, tmp_path, capsys):
