@@ -60,7 +60,7 @@ class Saver:
         try:
             self._writer.shutdown()
             if kind and self._has_saved:
-                log.info(f"To go on from the last save: pgolf train resume={shlex.quote(str(self.path.parent))}")
+                log.info(f"To go on from the last save, train with resume={shlex.quote(str(self.path.parent))}")
         finally:
             self.signals.__exit__(kind)
 
