@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from tiny import TINY, command, write_corpus
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+gc.set_threshold(100_000)  # Hydra and Dynamo make objects by the million, and each collection walks all of PyTorch's
 
 
 def pytest_runtest_setup(item):

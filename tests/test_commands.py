@@ -70,7 +70,7 @@ def test_a_run_leaves_what_it_promises(trained):
 
 
 def test_the_demo_beats_a_unigram_model(tmp_path):
-    """A fifth of its steps are enough for that."""
+    """A third of its steps are enough for that."""
     result = command("train", "train.steps=40", "quant=none", "ttt=none", "eval=windows", "device=cpu", out=tmp_path)
     checkpoint, cache = load_checkpoint(tmp_path), configured().cache
     val = checkpoint.data.tokens("val", checkpoint.tokenizer, cache)

@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import torch.multiprocessing as mp
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
@@ -100,7 +101,10 @@ def stream_of(tokens, folder):
 
 def on_ranks(count, work, folder):
     """What `work`, a module's function, returns on each of `count` CPU ranks."""
-    ranks.launch(functools.partial(_save, work, folder), count, cuda=False)
+    # Forks of one server that has done the imports start seconds sooner. Tests of `nproc=` spawn as users do.
+    mp.set_forkserver_preload(["torch._dynamo", "pgolf.pipeline"])
+    with mock.patch.object(mp, "spawn", functools.partial(mp.start_processes, start_method="forkserver")):
+        ranks.launch(functools.partial(_save, work, folder), count, cuda=False)
     return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(count)]
 
 

@@ -1,4 +1,4 @@
-# A hybrid that learns something in half a minute on a CPU.
+# A hybrid that learns something in a minute on a CPU.
 defaults: [hybrid7, _self_]
 vocab_size: null
 width: 96

@@ -2,9 +2,9 @@ defaults: [hybrid7, _self_]
 window: 256
 batch_tokens: 4096
 micro_batch_tokens: 4096
-steps: ${unless:${.seconds},200}
+steps: ${unless:${.seconds},120}
 seconds: null
 warmdown_steps: null
 warmdown_share: 0.5
 ema_decay: 0.9
-log_every: 25
+log_every: 20
