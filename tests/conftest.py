@@ -12,6 +12,11 @@ settings.load_profile("seeded")
 gc.set_threshold(100_000)  # Hydra and Dynamo make objects by the million, and each collection walks all of PyTorch's
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on the tests' names, and a file's bytes may hold the time, as gzip's do."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
