@@ -193,6 +193,14 @@ def test_unfit_runs_are_refused(seeds, tmp_path, spoil, reason):
     assert not (tmp_path / "record").exists()
 
 
+def test_a_run_that_asked_for_a_gpu_is_submitted_without_one(seeds, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    edited("config.yaml", device="cuda")(shutil.copytree(seeds / "0", tmp_path / "run"))
+    options = "--config-dir", seeds.parent / "conf", "--audit", "eval.max_docs=1"
+    submit(tmp_path / "run", "-o", tmp_path / "record", *options)
+    assert "device: auto" in (tmp_path / "record/train_gpt.py").read_text()
+
+
 def test_mistaken_options_are_refused(seeds, record, tmp_path):
     plug_ins = "--config-dir", seeds.parent / "conf"
     for options, reason in [

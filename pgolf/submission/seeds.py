@@ -87,6 +87,8 @@ def _read_seed(run: Run, registry: Registry) -> Seed:
     require(checkpoint.tokenizer, f"its {TOKENIZER} is missing, or is not the artifact's")
     # The config's paths are as they were typed, and the artifact's can be found from any working directory.
     paths = {key: getattr(checkpoint.data, key) for key in ("train", "val", "tokenizer")}
+    if settings.get("device") == "cuda":  # the same on a GPU, and a record is often written after the GPUs are gone
+        settings["device"] = "auto"
     config = training_job(settings | {"data": settings["data"] | paths}).build()
     assert run.final and run.result.artifact_bytes and config.quant
     with reading(run.folder / RESULT) as text:
