@@ -73,6 +73,8 @@ def test_a_text_file_is_one_document(tmp_path):
         ("a.jsonl", LINES + b"{oops", r"a.jsonl, line 3: not a JSON object"),
         ("a.jsonl", b'{"body": "x"}', r"line 1: no field 'text' among \['body'\].*data.field"),
         ("a.jsonl", b'{"text": null}', "line 1: the field 'text' is not text"),
+        ("a.jsonl", b"[" * 1_000_000, "line 1: (the JSON cannot be read|not a JSON object)"),
+        ("a.jsonl", b'{"id": ' + b"1" * 5000 + b"}", "line 1: the JSON cannot be read.*digits"),
         ("a.jsonl", b'["x"]', "line 1: expected an object"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .*surrogate"),
         ("a.txt", "tea\ncafé".encode("cp1252"), "a.txt, line 2: not UTF-8"),

@@ -72,6 +72,8 @@ def _json_lines(path: Path, field: str) -> Iterator[str]:
             record = json.loads(line)
         except json.JSONDecodeError as error:
             raise UserError(f"{place}: not a JSON object on one line ({error.msg}, column {error.colno})") from None
+        except (ValueError, RecursionError) as error:  # Python's limits on digits and on nesting
+            raise UserError(f"{place}: the JSON cannot be read ({error})") from None
         require(isinstance(record, dict), f'{place}: expected an object such as {{"{field}": "..."}}')
         require(field in record, f"{place}: no field {field!r} among {list(record)}; name it with data.field=")
         require(isinstance(record[field], str), f"{place}: the field {field!r} is not text")
