@@ -125,6 +125,8 @@ class Stages:
         def run() -> dict[str, Tensor]:
             hints = blend.hints(tokens) if blend else None
             scorer = Scorer(checkpoint.model, text, context, ttt, self.runtime, hints)
+            if scorer.learner.remembers and len(scorer.chunks) == 1:
+                log.warning("TTT scores nothing after an update: the text is one chunk. Make its chunks smaller.")
             self.results.note(order="strict" if scorer.strictly_ordered else "customary")
             scored = {"nats": scorer.run(), "positions": scorer.window_positions()}
             return scored | ({} if hints is None else {"hint_nats": scorer.hint_nats()})
@@ -137,6 +139,8 @@ class Stages:
             on_device = {key: nats.to(device) for key, nats in scored.items()}
             vocab_size = checkpoint.model.embed.num_embeddings
             nats = blended(blend, tokens, on_device["nats"], on_device.get("hint_nats"), vocab_size)
+            if torch.equal(nats, on_device["nats"]):
+                log.warning("The blend changed no loss. One that learns between batches needs a smaller blend.batch.")
             self._close("blend", text.score(nats.cpu().numpy(), positions), self._stage_began, checkpoint)
 
     def _close(self, name: str, score: Score, scoring_began: float, checkpoint: Checkpoint) -> None:

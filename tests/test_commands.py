@@ -261,3 +261,17 @@ def test_import_runs_no_pickled_code(tmp_path):
     torch.save({"tok_emb.weight": json.JSONDecoder}, tmp_path / "weights.pt")
     with pytest.raises(SystemExit, match="cannot be loaded"):
         command("import", f"checkpoint={tmp_path}/weights.pt", out=tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "notices"),
+    [
+        ("ttt=chunk_sgd ttt.windows=1000 blend=bigram", 2),
+        ("ttt=chunk_sgd ttt.windows=2 blend=bigram blend.batch=64", 0),
+        ("eval=sliding eval.stride=32 ttt=slot", 0),
+    ],
+)
+def test_a_text_too_short_to_learn_from_is_pointed_out(trained, tmp_path, overrides, notices):
+    command("eval", f"checkpoint={trained}", "eval.max_docs=2", *overrides.split(), out=tmp_path)
+    log = (tmp_path / "run.log").read_text()
+    assert log.count("the text is one chunk") + log.count("The blend changed no loss") == notices
