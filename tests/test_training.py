@@ -101,6 +101,7 @@ def test_a_step_count_does_not_override_the_clock(tmp_path, monkeypatch, steps):
     _, curve, training = fit(tmp_path, clock=lambda: now[-1], steps=steps, seconds=12)
     assert 9 <= training.steps == training.train_seconds <= 12
     assert curve[-1]["rate"] < 0.3
+    assert [point["seconds"] for point in curve] == [point["step"] for point in curve]
 
 
 def test_seconds_alone_replace_a_presets_steps():

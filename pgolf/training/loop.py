@@ -40,7 +40,7 @@ class Training:
 class _Launched(NamedTuple):
     step: int
     rate: float
-    loss: Callable[[], float]
+    outcome: Callable[[], tuple[float, float]]  # the loss, and when it was ready
     before: Snapshot | None  # good, and worth saving, if the loss that it gives is finite
 
 
@@ -69,8 +69,8 @@ def train(
     def collect(last: bool = False) -> None:
         """Look at the oldest step that was launched, while the GPU is busy with the next."""
         number, rate, read, before = in_flight.pop(0)
-        loss = read()
-        times.append(clock() - started)
+        loss, ended = read()
+        times.append(ended - started)
         require(math.isfinite(loss), f"the loss is {loss} at step {number}; {_ADVICE}")
         if number == 1 or number % schedule.log_every == 0 or last:
             record({"step": number, "loss": loss, "rate": rate, "seconds": times[-1]})
@@ -96,7 +96,7 @@ def train(
             advance(done)
             stepper.loop(done >= schedule.loop_from)
             rate = schedule.rate(step, left)
-            in_flight.append(_Launched(step + 1, rate, _read_later(stepper(step, rate, next(data))), before))
+            in_flight.append(_Launched(step + 1, rate, _read_later(stepper(step, rate, next(data)), clock), before))
             step += 1
             if len(in_flight) > 1:
                 collect()
@@ -144,15 +144,16 @@ def _stop(saver: Saver, stepper: Stepper, position: Position) -> None:
     raise saver.signals.interruption()
 
 
-def _read_later(value: Tensor) -> Callable[[], float]:
+def _read_later(value: Tensor, clock: Callable[[], float]) -> Callable[[], tuple[float, float]]:
     """Reading a GPU scalar waits for all work queued so far. This waits only for the work queued before it."""
     if not value.is_cuda:
-        return value.item
+        outcome = value.item(), clock()
+        return lambda: outcome
     on_host, arrived = value.to("cpu", non_blocking=True), torch.cuda.Event()
     arrived.record()
 
-    def read() -> float:
+    def read() -> tuple[float, float]:
         arrived.synchronize()
-        return on_host.item()
+        return on_host.item(), clock()
 
     return read
