@@ -17,7 +17,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` once all of it is on disk."""
-    with _draft_of(path) as draft:
+    with _drafts_for(path) as folder:
+        draft = folder / path.name
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
@@ -26,16 +27,14 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def remove_drafts(folder: Path) -> None:
     """Those of a process that was killed while it wrote."""
-    for draft in folder.glob(".*." + "[0-9a-f]" * 32):
-        if draft.is_file():
-            draft.unlink()
+    for drafts in folder.glob(".*." + "[0-9a-f]" * 32):
+        shutil.rmtree(drafts, ignore_errors=True)
 
 
 def cached_folder(path: Path, fill: Callable[[Path], object]) -> Path:
     """`path`, filled first if it is not there. It is never seen half full, even when several runs race to fill it."""
     if not path.is_dir():
-        with _draft_of(path) as draft:
-            draft.mkdir()
+        with _drafts_for(path) as draft:
             fill(draft)
             try:
                 draft.rename(path)
@@ -61,12 +60,11 @@ def fingerprint(*parts: object) -> str:
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+def _drafts_for(path: Path) -> Iterator[Path]:
+    """A folder, because a library that is asked to write one file may put temporary ones beside it."""
+    folder = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    folder.mkdir(parents=True)
     try:
-        yield draft
+        yield folder
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)

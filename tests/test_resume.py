@@ -18,6 +18,7 @@ from tiny import CPU, LOOPED, TINY, command, configured, random_model, result_of
 
 from pgolf.attempts import locked
 from pgolf.errors import UserError
+from pgolf.files import replacing
 from pgolf.registry import ROOT
 from pgolf.report.origin import Origin
 from pgolf.resuming import with_earlier_overrides
@@ -64,6 +65,16 @@ def test_a_run_killed_at_a_random_moment_resumes_to_the_same_bits(corpus, tmp_pa
     command("train", f"resume={folder}", out=folder)
     assert weights(folder) == weights(tmp_path / "whole"), f"killed after step {step}"
     assert curve(folder) == curve(tmp_path / "whole")
+    assert not list(folder.glob(".*"))
+
+
+def test_a_kill_while_saving_leaves_nothing_behind(stopped, tmp_path):
+    folder = shutil.copytree(stopped, tmp_path / "run")
+    never_left = replacing(folder / "resume.safetensors")
+    draft = never_left.__enter__()
+    draft.write_bytes(b"half")
+    draft.with_name(".tmpAbC123").write_bytes(b"half")  # safetensors writes to a file of its own naming first
+    assert command("train", f"resume={folder}", out=folder)["finished"]
     assert not list(folder.glob(".*"))
 
 
