@@ -75,10 +75,31 @@ def test_fused_mlp_is_as_accurate_as_the_plain_one(rows, width, hidden, slope):
 
 
 @runs_kernels
-@pytest.mark.parametrize(("queries", "keys", "size", "span"), [(1, 5, 16, 9), (150, 150, 32, 70), (48, 141, 64, 100)])
-def test_fused_segment_attention_is_as_accurate_as_the_plain_one(queries, keys, size, span):
+@pytest.mark.parametrize("copy_engine", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "span", "document"),
+    [
+        (1, 5, 16, 9, 50),
+        (150, 150, 32, 70, 50),
+        (48, 141, 64, 100, 50),
+        (500, 500, 64, 420, 1000),  # long enough for tiles that need no mask
+        (200, 331, 128, 300, 1000),
+    ],
+)
+def test_fused_segment_attention_is_as_accurate_as_the_plain_one(
+    monkeypatch, copy_engine, queries, keys, size, span, document
+):
+    monkeypatch.setattr("pgolf.kernels.attention.fused._has_copy_engine", lambda device: copy_engine)
     tensors = [torch.randn(2, *shape, size) for shape in [(4, queries), (2, keys), (2, keys)]]
-    reach = positions_in_documents(torch.rand(2, queries, device=DEVICE) < 0.02, keys - queries) % span
+    reach = positions_in_documents(torch.rand(2, queries, device=DEVICE) < 1 / document, keys - queries) % span
+    assert errors(fused_segment_attention, segment_attention, tensors, HALF, reach, span).max() < torch.finfo(HALF).eps
+
+
+@runs_kernels
+@pytest.mark.parametrize("span", [191, 192, 193, 257])
+def test_fused_segment_attention_in_a_span_that_slides_over_the_edges_of_tiles(span):
+    tensors = [torch.randn(1, heads, 400, 16) for heads in (2, 1, 1)]
+    reach = torch.arange(400, device=DEVICE).clamp(max=span - 1)[None]
     assert errors(fused_segment_attention, segment_attention, tensors, HALF, reach, span).max() < torch.finfo(HALF).eps
 
 
@@ -178,3 +199,15 @@ def test_kernels_compile_for_hopper():
     for kernels in (forward, backward):
         assert "wgmma" in kernels["product_kernel"].asm["ptx"]
         assert all(kernel.metadata.shared <= 227 * 1024 for kernel in kernels.values())
+
+
+@pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
+def test_the_widest_attention_suits_a_consumer_card(monkeypatch):
+    monkeypatch.setattr("pgolf.kernels.attention.fused._has_copy_engine", lambda device: False)
+    heads = torch.empty(1, 2, 256, 128, dtype=torch.bfloat16, requires_grad=True)
+    with compiling_for(86) as kernels:
+        fused_segment_attention(heads, heads, heads, torch.zeros(1, 256).long(), 2048).sum().backward()
+    assert len(kernels) == 3
+    for kernel in kernels.values():
+        assert kernel.metadata.shared <= 99 * 1024
+        assert "ld.global.b16" not in kernel.asm["ptx"]

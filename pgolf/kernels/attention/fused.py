@@ -1,7 +1,8 @@
 """Attention within segments, for packed rows. Shapes are static, so nothing recompiles or waits for the host.
 
 Tensors are (batch, time, heads, channels). `first` (batch, queries) is the first key that each query sees. It never
-falls along a row, so a tile of queries needs one unbroken run of keys, and a tile of keys one run of queries.
+falls along a row, so a tile of queries needs one unbroken run of keys, and a tile of keys one run of queries. Only
+the tiles at the ends of a run need a mask.
 """
 
 import math
@@ -11,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 class Tiling(NamedTuple):
@@ -20,29 +22,33 @@ class Tiling(NamedTuple):
     stages: int
 
 
-FORWARD = Tiling(64, 64, 4, 3)
+FORWARD = Tiling(64, 64, 4, 2)
 QUERY_GRADIENT = Tiling(64, 64, 4, 3)
 KEY_GRADIENT = Tiling(128, 64, 4, 2)
+WIDE_GRADIENTS = Tiling(64, 64, 4, 2)  # heads of 128 leave fewer registers and less shared memory
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def _tile(base, row, times, length, head, HEADS: tl.constexpr, SIZE: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Pointers to some tokens of one head, and which of them exist."""
-    start = base + row.to(tl.int64) * length * HEADS * SIZE + head * SIZE
-    return start + times[:, None] * (HEADS * SIZE) + tl.arange(0, SIZE), (times < length)[:, None]
+def _tile(base, row, start, length, head, HEADS: tl.constexpr, SHAPE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Pointers to the tokens of one head from `start` on, and which of them exist. `SHAPE` is (tokens, channels)."""
+    times, origin = start + tl.arange(0, SHAPE[0]), base + (row.to(tl.int64) * length * HEADS + head) * SHAPE[1]
+    return origin + times[:, None] * (HEADS * SHAPE[1]) + tl.arange(0, SHAPE[1]), (times < length)[:, None]
 
 
 @triton.jit
-def _load(base, row, times, length, head, HEADS: tl.constexpr, SIZE: tl.constexpr):  # type: ignore[no-untyped-def]
-    pointers, inside = _tile(base, row, times, length, head, HEADS, SIZE)
-    return tl.load(pointers, inside, 0.0)
+def _load(source, row, start, length, head, HEADS: tl.constexpr, SHAPE: tl.constexpr):  # type: ignore[no-untyped-def]
+    if isinstance(source, tl.tensor):
+        pointers, inside = _tile(source, row, start, length, head, HEADS, SHAPE)
+        return tl.load(pointers, inside, 0.0)
+    else:
+        return source.load([row, start, head * SHAPE[1]]).reshape(SHAPE[0], SHAPE[1])
 
 
 @triton.jit
-def _store(base, values, row, times, length, head, HEADS: tl.constexpr, SIZE: tl.constexpr):  # type: ignore[no-untyped-def]
-    pointers, inside = _tile(base, row, times, length, head, HEADS, SIZE)
-    tl.store(pointers, values, inside)
+def _store(base, tile, row, start, length, head, HEADS: tl.constexpr):  # type: ignore[no-untyped-def]
+    pointers, inside = _tile(base, row, start, length, head, HEADS, tile.shape)
+    tl.store(pointers, tile, inside)
 
 
 @triton.jit(do_not_specialize=["queries", "keys"])
@@ -53,81 +59,108 @@ def segment_attention_kernel(  # type: ignore[no-untyped-def]
     """Softmax is built up a tile of keys at a time, in base 2."""
     head, start, row = tl.program_id(0), tl.program_id(1) * QUERIES, tl.program_id(2)
     kv_head, times = head // (HEADS // KV_HEADS), start + tl.arange(0, QUERIES)
-    q = _load(query, row, times, queries, head, HEADS, SIZE)
+    q = _load(query, row, start, queries, head, HEADS, (QUERIES, SIZE))
     lowest, own = tl.load(first + row * queries + times, times < queries, 0), times + keys - queries
+    common_from, common_to = tl.max(lowest), start + keys - queries  # the keys that all these queries see
     peak, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, SIZE], tl.float32)
-    for at in range(tl.load(first + row * queries + start), tl.minimum(start + QUERIES + keys - queries, keys), KEYS):
-        sources = at + tl.arange(0, KEYS)
-        scores = tl.dot(q, _load(key, row, sources, keys, kv_head, KV_HEADS, SIZE).T) * (_LOG2_E * SIZE**-0.5)
-        scores = tl.where((sources >= lowest[:, None]) & (sources <= own[:, None]), scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        v = _load(value, row, sources, keys, kv_head, KV_HEADS, SIZE)
+    SCALE: tl.constexpr = _LOG2_E * SIZE**-0.5
+    for at in range(tl.load(first + row * queries + start), tl.minimum(common_to + QUERIES, keys), KEYS):
+        scores = tl.dot(q, _load(key, row, at, keys, kv_head, KV_HEADS, (KEYS, SIZE)).T)
+        if (at < common_from) | (at + KEYS > common_to):
+            sources = at + tl.arange(0, KEYS)
+            scores = tl.where((sources >= lowest[:, None]) & (sources <= own[:, None]), scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights, kept = tl.exp2(scores * SCALE - higher[:, None]), tl.exp2(peak - higher)
+        v = _load(value, row, at, keys, kv_head, KV_HEADS, (KEYS, SIZE))
         mixed = tl.dot(weights.to(v.dtype), v, mixed * kept[:, None])
         peak, total = higher, total * kept + tl.sum(weights, 1)
-    _store(out, mixed / total[:, None], row, times, queries, head, HEADS, SIZE)
+    _store(out, mixed / total[:, None], row, start, queries, head, HEADS)
     tl.store(log_totals + (row * HEADS + head) * queries + times, peak + tl.log2(total), times < queries)
 
 
 @triton.jit(do_not_specialize=["queries", "keys"])
 def segment_attention_query_kernel(  # type: ignore[no-untyped-def]
-    query, key, value, first, out, log_totals, d_out, d_query, expected, queries, keys,
+    query, d_out, key, value, first, out, log_totals, d_query, expected, queries, keys,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """The queries' gradient. It leaves each query's d_out · out in `expected`, for the keys' kernel."""
     head, start, row = tl.program_id(0), tl.program_id(1) * QUERIES, tl.program_id(2)
     kv_head, times = head // (HEADS // KV_HEADS), start + tl.arange(0, QUERIES)
-    q, d_y = _load(query, row, times, queries, head, HEADS, SIZE), _load(d_out, row, times, queries, head, HEADS, SIZE)
-    mean = tl.sum(d_y.to(tl.float32) * _load(out, row, times, queries, head, HEADS, SIZE).to(tl.float32), 1)
-    slots = (row * HEADS + head) * queries + times
+    q = _load(query, row, start, queries, head, HEADS, (QUERIES, SIZE))
+    d_y = _load(d_out, row, start, queries, head, HEADS, (QUERIES, SIZE))
+    y = _load(out, row, start, queries, head, HEADS, (QUERIES, SIZE))
+    mean, slots = tl.sum(d_y.to(tl.float32) * y.to(tl.float32), 1), (row * HEADS + head) * queries + times
     tl.store(expected + slots, mean, times < queries)
     log_total = tl.load(log_totals + slots, times < queries, 0.0)
     lowest, own = tl.load(first + row * queries + times, times < queries, 0), times + keys - queries
+    common_from, common_to = tl.max(lowest), start + keys - queries
     d_q = tl.zeros([QUERIES, SIZE], tl.float32)
-    for at in range(tl.load(first + row * queries + start), tl.minimum(start + QUERIES + keys - queries, keys), KEYS):
-        sources = at + tl.arange(0, KEYS)
-        k = _load(key, row, sources, keys, kv_head, KV_HEADS, SIZE)
-        weights = tl.exp2(tl.dot(q, k.T) * (_LOG2_E * SIZE**-0.5) - log_total[:, None])
-        weights = tl.where((sources >= lowest[:, None]) & (sources <= own[:, None]), weights, 0.0)
-        d_weights = tl.dot(d_y, _load(value, row, sources, keys, kv_head, KV_HEADS, SIZE).T)
+    for at in range(tl.load(first + row * queries + start), tl.minimum(common_to + QUERIES, keys), KEYS):
+        k = _load(key, row, at, keys, kv_head, KV_HEADS, (KEYS, SIZE))
+        v = _load(value, row, at, keys, kv_head, KV_HEADS, (KEYS, SIZE))
+        scores, d_weights = tl.dot(q, k.T), tl.dot(d_y, v.T)
+        weights = tl.exp2(scores * (_LOG2_E * SIZE**-0.5) - log_total[:, None])
+        if (at < common_from) | (at + KEYS > common_to):
+            sources = at + tl.arange(0, KEYS)
+            weights = tl.where((sources >= lowest[:, None]) & (sources <= own[:, None]), weights, 0.0)
         d_q = tl.dot((weights * (d_weights - mean[:, None])).to(k.dtype), k, d_q)
-    _store(d_query, d_q * SIZE**-0.5, row, times, queries, head, HEADS, SIZE)
+    _store(d_query, d_q * SIZE**-0.5, row, start, queries, head, HEADS)
 
 
 @triton.jit(do_not_specialize=["frozen", "queries", "keys"])
 def segment_attention_key_kernel(  # type: ignore[no-untyped-def]
-    query, key, value, ends, log_totals, d_out, expected, d_key, d_value, frozen, queries, keys,
+    query, d_out, key, value, ends, log_totals, expected, d_key, d_value, frozen, queries, keys,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """The keys' and values' gradients. `ends` (batch, keys) is the first query that no longer sees each key."""
     kv_head, start, row = tl.program_id(0), frozen + tl.program_id(1) * KEYS, tl.program_id(2)
     sources = start + tl.arange(0, KEYS)
-    k = _load(key, row, sources, keys, kv_head, KV_HEADS, SIZE)
-    v = _load(value, row, sources, keys, kv_head, KV_HEADS, SIZE)
+    k = _load(key, row, start, keys, kv_head, KV_HEADS, (KEYS, SIZE))
+    v = _load(value, row, start, keys, kv_head, KV_HEADS, (KEYS, SIZE))
     own, end = sources - keys + queries, tl.load(ends + row * keys + sources, sources < keys, 0)
+    common_from, common_to = start + KEYS - keys + queries, tl.min(end)  # the queries that see all these keys
     d_k, d_v = tl.zeros([KEYS, SIZE], tl.float32), tl.zeros([KEYS, SIZE], tl.float32)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     earliest = tl.maximum(start - keys + queries, 0)
     for turn in range(tl.cdiv(tl.maximum(tl.max(end) - earliest, 0), QUERIES) * GROUP):
-        head, times = kv_head * GROUP + turn % GROUP, earliest + turn // GROUP * QUERIES + tl.arange(0, QUERIES)
-        q = _load(query, row, times, queries, head, HEADS, SIZE)
-        d_y = _load(d_out, row, times, queries, head, HEADS, SIZE)
+        head, at = kv_head * GROUP + turn % GROUP, earliest + turn // GROUP * QUERIES
+        q = _load(query, row, at, queries, head, HEADS, (QUERIES, SIZE))
+        d_y = _load(d_out, row, at, queries, head, HEADS, (QUERIES, SIZE))
+        times = at + tl.arange(0, QUERIES)
         slots = (row * HEADS + head) * queries + times
-        weights = tl.exp2(tl.dot(k, q.T) * (_LOG2_E * SIZE**-0.5) - tl.load(log_totals + slots, times < queries, 0.0))
-        weights = tl.where((times >= own[:, None]) & (times < end[:, None]), weights, 0.0)
+        scores, d_weights = tl.dot(k, q.T), tl.dot(v, d_y.T)
+        weights = tl.exp2(scores * (_LOG2_E * SIZE**-0.5) - tl.load(log_totals + slots, times < queries, 0.0))
+        if (at < common_from) | (at + QUERIES > common_to):
+            weights = tl.where((times >= own[:, None]) & (times < end[:, None]), weights, 0.0)
         d_v = tl.dot(weights.to(q.dtype), d_y, d_v)
-        d_scores = weights * (tl.dot(v, d_y.T) - tl.load(expected + slots, times < queries, 0.0))
+        d_scores = weights * (d_weights - tl.load(expected + slots, times < queries, 0.0))
         d_k = tl.dot(d_scores.to(q.dtype), q, d_k)
-    _store(d_key, d_k * SIZE**-0.5, row, sources, keys, kv_head, KV_HEADS, SIZE)
-    _store(d_value, d_v, row, sources, keys, kv_head, KV_HEADS, SIZE)
+    _store(d_key, d_k * SIZE**-0.5, row, start, keys, kv_head, KV_HEADS)
+    _store(d_value, d_v, row, start, keys, kv_head, KV_HEADS)
 
 
-def _launch(kernel: Any, tiling: Tiling, over: Tensor, tile: int, query: Tensor, key: Tensor, *rest: Any) -> None:
+def _has_copy_engine(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 9
+
+
+def _source(tensor: Tensor, tokens: int) -> Tensor | TensorDescriptor:
+    """Hopper's copy engine fetches whole tiles. On earlier chips, Triton would imitate it an element at a time."""
+    if not _has_copy_engine(tensor.device):
+        return tensor
+    rows, length, heads, size = tensor.shape
+    width = heads * size
+    return TensorDescriptor(tensor, [rows, length, width], [length * width, width, 1], [1, tokens, size])
+
+
+def _launch(
+    kernel: Any, tiling: Tiling, over: Tensor, tile: int, by_query: list[Tensor], by_key: list[Tensor], *rest: Any
+) -> None:
     """A program for each head and tile of tokens of `over`. Heads come first: they share keys, and so the cache."""
-    (rows, queries, heads, size), (_, keys, kv_heads, _) = query.shape, key.shape
+    (rows, queries, heads, size), (_, keys, kv_heads, _) = by_query[0].shape, by_key[0].shape
     kernel[over.shape[2], triton.cdiv(over.shape[1], tile), rows](
-        query, key, *rest, queries, keys, heads, kv_heads, size, tiling.queries, tiling.keys,
+        *(_source(tensor, tiling.queries) for tensor in by_query), *(_source(tensor, tiling.keys) for tensor in by_key),
+        *rest, queries, keys, heads, kv_heads, size, tiling.queries, tiling.keys,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
 
@@ -144,8 +177,8 @@ def _backward_outputs(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, Tens
 @torch.library.custom_op("pgolf::segment_attention", mutates_args=())
 def _forward(query: Tensor, key: Tensor, value: Tensor, first: Tensor, frozen: int) -> tuple[Tensor, Tensor]:
     outputs = _forward_outputs(query)
-    inputs = [tensor.contiguous() for tensor in (query, key, value, first)]
-    _launch(segment_attention_kernel, FORWARD, query, FORWARD.queries, *inputs, *outputs)
+    query, key, value, first = (tensor.contiguous() for tensor in (query, key, value, first))
+    _launch(segment_attention_kernel, FORWARD, query, FORWARD.queries, [query], [key, value], first, *outputs)
     return outputs
 
 
@@ -163,13 +196,13 @@ def _backward(
     d_query, d_key, d_value = _backward_outputs(query, key)
     query, key, value, first, d_out = (tensor.contiguous() for tensor in (query, key, value, first, d_out))
     expected = torch.empty_like(log_totals)
-    sources = torch.arange(key.shape[1], dtype=torch.int32, device=key.device).repeat(len(key), 1)
-    ends = torch.searchsorted(first, sources, right=True, out_int32=True)
-    for_queries = query, key, value, first, out, log_totals, d_out, d_query, expected
-    _launch(segment_attention_query_kernel, QUERY_GRADIENT, query, QUERY_GRADIENT.queries, *for_queries)
-    for_keys = query, key, value, ends, log_totals, d_out, expected, d_key, d_value, frozen
-    tiling = KEY_GRADIENT if key.shape[3] <= 64 else QUERY_GRADIENT  # wider heads leave no registers for more queries
-    _launch(segment_attention_key_kernel, tiling, key[:, frozen:], tiling.keys, *for_keys)
+    positions = torch.arange(key.shape[1], dtype=torch.int32, device=key.device).repeat(len(key), 1)
+    ends = torch.searchsorted(first, positions, right=True, out_int32=True)
+    sources, narrow = ([query, d_out], [key, value]), key.shape[3] <= 64
+    tiling, rest = QUERY_GRADIENT if narrow else WIDE_GRADIENTS, (first, out, log_totals, d_query, expected)
+    _launch(segment_attention_query_kernel, tiling, query, tiling.queries, *sources, *rest)
+    tiling, rest = KEY_GRADIENT if narrow else WIDE_GRADIENTS, (ends, log_totals, expected, d_key, d_value)
+    _launch(segment_attention_key_kernel, tiling, key[:, frozen:], tiling.keys, *sources, *rest, frozen)
     return d_query, d_key, d_value
 
 
