@@ -199,11 +199,13 @@ def test_quant13_is_one_command_and_shares_its_work(trained, tmp_path, monkeypat
     assert logs.count("Reusing the calibration") == 7
 
 
-def test_ttt15_is_one_command_with_one_score_to_compare_against(trained, tmp_path):
+def test_ttt15_is_one_command_with_one_score_to_compare_against(trained, tmp_path, capsys):
     command("eval", f"checkpoint={trained}", "sweep=ttt15", "chunk_windows=8", out=tmp_path)
     arms = [scores(result_of(path.parent)) for path in tmp_path.glob("*/result.json")]
     assert len({arm["ttt"] for arm in arms}) == 15
     assert len({arm["quantized"] for arm in arms}) == 1
+    table = capsys.readouterr().out.partition("by ttt, mBPB")[2]
+    assert all(f"{1000 * (arm['ttt'] - arm['quantized']):+.2f} ±" in table for arm in arms)
 
 
 @pytest.mark.parametrize("sweep", sorted(file.stem for file in (ROOT / "multirun_sweeps").glob("*.yaml")))

@@ -98,9 +98,19 @@ def test_runs_are_ranked_and_subtracted_from_the_first(tmp_path, capsys):
     assert (first["run"], first["baseline"], first["marks"], first["ttt_bpb"]) == ("quant=rtn", "True", "over cap", "")
     figures = [float(best[key]) for key in ("val_bpb", "ttt_bpb", "gap_mbpb", "difference_mbpb", "artifact_bytes")]
     assert figures == pytest.approx([1.18, 1.19, 5, -50, 1000])
-    assert re.search(r"quant=gptq +1.20000 +1.20500 +1.19000 +1.18000 +\+5.00 ± 0.00 +1,000 ", capsys.readouterr().out)
+    cells = "quant=gptq 1.20000 1.20500 1.19000 1.18000 +5.00 ± 0.00 -15.00 ± 0.00 -10.00 ± 0.00 1,000 "
+    assert cells in re.sub(" +", " ", capsys.readouterr().out)
     best, other = records(tmp_path, tmp_path / "10", tmp_path)
     assert (best["baseline"], float(other["difference_mbpb"])) == ("True", pytest.approx(50))
+
+
+def test_ttt_and_the_blend_are_each_shown_against_the_score_without_them(tmp_path):
+    write_run(tmp_path / "a", {"float": 1.2, "ttt": 1.19, "blend": 1.193})
+    write_run(tmp_path / "b", {"float": 1.3, "blend": 1.298})
+    write_run(tmp_path / "c", {"float": 1.2, "ttt": math.nan})
+    rows = records(tmp_path)
+    changes = [[row[key] and round(float(row[key]), 3) for key in ("by_ttt_mbpb", "by_blend_mbpb")] for row in rows]
+    assert changes == [[-10, 3], ["", -2], ["", ""]]
 
 
 def test_a_run_that_did_not_end_well_is_marked_and_never_ranked(tmp_path, capsys):

@@ -13,16 +13,21 @@ from pgolf.report.names import group_runs, name_runs
 from pgolf.report.runs import Run
 from pgolf.report.uncertainty import Difference, paired_differences, record_p_value
 
-_STAGE_ORDER = "float", "source", "quantized", "ttt", "blend"
+ADAPTING_STAGES = "ttt", "blend"
+_STAGE_ORDER = "float", "source", "quantized", *ADAPTING_STAGES
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
     run: Run
-    gap: Difference | None  # the quantized stage less the one before it
+    changes: dict[str, Difference]  # each stage less the one before it
     difference: Difference | None  # the final stage less the baseline's
     is_baseline: bool
+
+    @property
+    def gap(self) -> Difference | None:
+        return self.changes.get("quantized")
 
 
 @dataclass(frozen=True)
@@ -80,12 +85,13 @@ def _rows(runs: list[Run], names: dict[Run, str]) -> list[Row]:
     extra_nats = {("final", run): finals[run] - finals[baseline] for run in finals if baseline and run is not baseline}
     for run in runs:
         for before, stage in pairwise(run.scores):
-            if stage == "quantized" and {before, stage} <= run.documents.keys():
-                extra_nats["gap", run] = run.documents[stage] - run.documents[before]
+            if {before, stage} <= run.documents.keys():
+                extra_nats[stage, run] = run.documents[stage] - run.documents[before]
     differences = paired_differences(list(extra_nats.values()), _document_sizes(runs)) if extra_nats else []
     found = dict(zip(extra_nats, differences, strict=True))
     ranked = sorted(runs, key=lambda run: finals[run].sum() if run in finals else np.inf)
-    return [Row(names[run], run, found.get(("gap", run)), found.get(("final", run)), run is baseline) for run in ranked]
+    changes = {run: {stage: found[stage, run] for stage in run.scores if (stage, run) in found} for run in runs}
+    return [Row(names[run], run, changes[run], found.get(("final", run)), run is baseline) for run in ranked]
 
 
 def _document_sizes(runs: list[Run]) -> np.ndarray:

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pgolf.report.comparison import Comparison, Row, Seeds
+from pgolf.report.comparison import ADAPTING_STAGES, Comparison, Row, Seeds
 from pgolf.report.names import printable
 from pgolf.report.uncertainty import CONFIDENCE, RECORD_NATS, RECORD_P
 
@@ -46,6 +46,7 @@ def _runs(comparison: Comparison) -> Table:
             "run": row.name,
             **{printable(stage): scores.get(stage, "") for stage in comparison.stages},
             "gap, mBPB": str(row.gap or ""),
+            **{f"by {stage}, mBPB": str(row.changes.get(stage, "")) for stage in ADAPTING_STAGES},
             "bytes": _number(row.run.result.artifact_bytes, ","),
             "difference, mBPB": "baseline" if row.is_baseline and subtracted else str(row.difference or ""),
             "marks": ", ".join(row.run.marks),
@@ -53,12 +54,14 @@ def _runs(comparison: Comparison) -> Table:
 
     rows = comparison.rows
     subtracted, gaps = any(row.difference for row in rows), any(row.gap for row in rows)
+    adapted = any(stage in row.changes for row in rows for stage in ADAPTING_STAGES)
     marks = {mark for row in rows for mark in row.run.marks}
     sentences = {
         f"Stages are in bpb{', partial' if comparison.partial else ''}.": bool(comparison.stages),
         "The gap is what quantizing cost.": gaps,
+        "By a stage is its change from the stage before.": adapted,
         "The difference is of the last stage, from the baseline's.": subtracted,
-        f"± is a {CONFIDENCE:.0%} paired bootstrap interval over documents.": gaps or subtracted,
+        f"± is a {CONFIDENCE:.0%} paired bootstrap interval over documents.": gaps or adapted or subtracted,
     }
     legend = " ".join(sentence for sentence, applies in sentences.items() if applies)
     meanings = [f"{mark}: {meaning}." for mark, meaning in _MEANINGS.items() if mark in marks]

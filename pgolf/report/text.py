@@ -13,6 +13,7 @@ from rich.console import Console
 from pgolf.report.comparison import Comparison, Row
 from pgolf.report.names import printable
 from pgolf.report.tables import Table, preface, tables
+from pgolf.report.uncertainty import Difference
 
 _UNLIMITED = 10_000  # columns
 _NARROWEST_TEXT = 28  # columns to which names and marks may be folded: room for one key=value
@@ -95,14 +96,18 @@ def _record(row: Row, stages: list[str]) -> dict[str, Any]:
         **{f"{stage}_bpb": run.scores.get(stage) for stage in stages},
         "val_bpb": final and final.val_bpb,
         "val_loss": final and final.val_loss,
-        "gap_mbpb": row.gap and row.gap.mbpb,
-        "gap_margin_mbpb": row.gap and row.gap.margin,
+        **_difference("gap", row.gap),
         "artifact_bytes": run.result.artifact_bytes,
         "baseline": row.is_baseline,
-        "difference_mbpb": row.difference and row.difference.mbpb,
-        "difference_margin_mbpb": row.difference and row.difference.margin,
+        **_difference("difference", row.difference),
         "marks": ", ".join(run.marks),
+        **_difference("by_ttt", row.changes.get("ttt")),
+        **_difference("by_blend", row.changes.get("blend")),
     }
+
+
+def _difference(name: str, difference: Difference | None) -> dict[str, Any]:
+    return {f"{name}_mbpb": difference and difference.mbpb, f"{name}_margin_mbpb": difference and difference.margin}
 
 
 def _no_formula(cell: Any) -> Any:
