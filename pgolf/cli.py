@@ -35,6 +35,11 @@ COMMANDS = {
         "train a model, quantize it and score it",
         ["train.steps=100 quant=waterfill out=runs/first", "-m seed=1,2,3 out=runs/seeds"],
     ),
+    "plan": Command(
+        "say whether a run will work and fit, without data or training",
+        ["experiment=record2135 nproc=8", "experiment=record2135 nproc=8 measure=true"],
+        "pgolf.commands.plan:run",
+    ),
     "quantize": Command(
         "quantize a checkpoint and score it",
         ["checkpoint=runs/first quant.max_bytes=200000", "checkpoint=runs/first sweep=quant13"],

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, Node, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pgolf.checkpoint import Checkpoint
@@ -32,9 +32,17 @@ OmegaConf.register_new_resolver("unless", lambda given, value: value if given is
 OmegaConf.register_new_resolver("share", lambda whole, share: max(1, round(whole * share)), replace=True)
 OmegaConf.register_new_resolver("least", lambda *values: min(filter(None, values)), replace=True)
 
+
+def _tuned(default: Any, *, _node_: Node, _root_: DictConfig) -> Any:
+    """KEY: ${tuned:a} is a, unless the experiment has a value for tuned.KEY."""
+    return OmegaConf.select(_root_, f"tuned.{_node_._get_full_key(None)}", default=default)
+
+
+OmegaConf.register_new_resolver("tuned", _tuned, replace=True)
+
 _GROUPS = "data", "model", "optim", "train", "quant", "eval", "ttt", "blend", "logger"
 _RUNTIME = [field.name for field in fields(Runtime)]
-_KEYS = {*_GROUPS, *_RUNTIME, "checkpoint", "out", "nproc", "seed", "cache"}
+_KEYS = {*_GROUPS, *_RUNTIME, "checkpoint", "out", "nproc", "seed", "cache", "measure"}
 
 
 @dataclass(frozen=True)
@@ -115,7 +123,7 @@ class Job:
             plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         except OmegaConfBaseException as error:
             raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-        plain = {key: value for key, value in plain.items() if key not in LAUNCH_ONLY}
+        plain = {key: value for key, value in plain.items() if key not in (*LAUNCH_ONLY, "tuned")}
         for key in plain.keys() - _KEYS:  # one of the user's own is fine if something reads it, or another arm may
             require(self.sweep or re.search(rf"[{{:]{re.escape(key)}\b", str(self.settings)), f"{key} is not a setting")
         components = {group: build_component(group, plain.get(group)) for group in _GROUPS}

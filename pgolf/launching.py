@@ -57,6 +57,8 @@ def launch(command: str, entry: str, config: DictConfig, origin: Origin, pool: P
 
 
 def run_job(job: Job, entry: str, origin: Origin) -> None:
+    if job.command == "plan":  # its nproc is that of the run to come, perhaps on another machine
+        return resolve_name(entry)(job)
     ours = os.environ.get("RANK", "0") == "0" and is_free(job.folder)  # another run's folder is left as it is
     with origin.recording(job.folder) if ours else nullcontext():
         nproc, cuda, gpus = job.launch.nproc, job.runtime.cuda, torch.cuda.device_count()

@@ -98,13 +98,20 @@ def _run_stages(job: Job, work: _Work, earlier: dict[str, Any]) -> None:
         stages.score(name, checkpoint, text, config.eval, config.ttt, config.blend)
 
 
+def check_training(config: Config, ranks: int) -> LanguageModel:
+    """All checks that need no data, since tokenizing can take minutes. Returns the model's outline."""
+    require(config.optim, "optim is not set")
+    require(config.eval, "eval is not set")
+    config.train.rows(ranks)
+    model = outline(replace(config.model, vocab_size=config.model.vocab_size or _OPEN_VOCABULARY))
+    _check(config, model)
+    return model
+
+
 def _new_model(job: Job) -> tuple[Config, Checkpoint]:
     config = job.build()
-    require(config.optim, "optim is not set")
-    config.train.rows(ranks.count())
+    size = check_training(config, ranks.count()).embed.num_embeddings
     config.data.check_splits(config.cache)
-    size = config.model.vocab_size or _OPEN_VOCABULARY
-    _check(config, outline(replace(config.model, vocab_size=size)))  # tokenizing can take minutes
     tokenizer = config.data.load_tokenizer(size, config.cache)
     check_vocabulary(config.model, tokenizer)
     model = outline(replace(config.model, vocab_size=config.model.vocab_size or tokenizer.size))
