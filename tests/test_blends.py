@@ -55,6 +55,13 @@ def total_probability(blend, tokens, position):
     return sum(math.exp(-scored(blend, text)[position]) for text in candidates)
 
 
+def test_hints_that_are_handed_in_are_not_searched_for_again(monkeypatch):
+    blend, tokens = small("tilt"), repetitive(200)
+    expected, hints, model_losses = scored(blend, tokens), blend.hints(tokens), losses(blend, tokens)
+    monkeypatch.setattr(type(blend), "hints", None)
+    assert torch.equal(blended(blend, tokens, *model_losses, VOCABULARY, hints), expected)
+
+
 @every_blend
 def test_probabilities_sum_to_one_early_and_late(name):
     blend, tokens = small(name), repetitive(600)

@@ -10,17 +10,31 @@ from pgolf.errors import require
 from pgolf.scoring.blends.interface import Batch, Blend
 
 
-def blended(blend: Blend, tokens: Tensor, nats: Tensor, hint_nats: Tensor | None, vocab_size: int) -> Tensor:
-    """The loss of each of tokens[1:], from the model's loss for it and for its hint."""
-    return Blender(blend, tokens, nats, hint_nats, vocab_size).run()
+def blended(
+    blend: Blend, tokens: Tensor, nats: Tensor, hint_nats: Tensor | None, vocab_size: int, hints: Tensor | None = None
+) -> Tensor:
+    """The loss of each of tokens[1:], from the model's loss for it and for its hint.
+
+    A caller that already has `blend.hints(tokens)` passes them, and they are not searched for again.
+    """
+    return Blender(blend, tokens, nats, hint_nats, vocab_size, hints).run()
 
 
 class Blender:
     """Walks the text in stream order, whatever order the model was scored in."""
 
-    def __init__(self, blend: Blend, tokens: Tensor, nats: Tensor, hint_nats: Tensor | None, vocab_size: int) -> None:
+    def __init__(
+        self,
+        blend: Blend,
+        tokens: Tensor,
+        nats: Tensor,
+        hint_nats: Tensor | None,
+        vocab_size: int,
+        hints: Tensor | None = None,
+    ) -> None:
         self.blend = blend
-        hints = blend.hints(tokens)
+        if hints is None:
+            hints = blend.hints(tokens)
         if hints is not None:
             assert hint_nats is not None, "this blend needs the model's loss for its hints"
             hint_nats = hint_nats.double().masked_fill(hints < 0, torch.inf)
