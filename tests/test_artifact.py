@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -77,6 +78,65 @@ def test_rules_give_tensors_and_row_ranges_their_grids(tmp_path):
     assert (decoded == original.half()).all(1).nonzero().flatten().tolist() == list(
         range(dynamics.start, dynamics.stop)
     )
+
+
+@pytest.mark.parametrize("group", [1, 32, 64, 1000])
+def test_lqer_groups_have_a_scale_each_and_round_trip(group, tmp_path):
+    model = random_model("model.layers=A")
+    artifact = packer(model, "quant=int6_int7embed_lqer", f"quant.lqer.group={group}", "quant.lqer.matrices=9")()
+    side = artifact.matrices["embed"].side
+    scales = side["right_scale" if group == 64 else "group_scale"].astype(np.float32)
+    assert len(scales) == math.ceil(4 * 32 / group)
+    right = (side["right"].flatten() * np.repeat(scales, group)[: 4 * 32]).reshape(4, 32)
+    left = side["left"] * side["left_scale"].astype(np.float32)
+    expected = artifact.matrices["embed"].codes * side["scale"].astype(np.float32)[:, None] + left @ right
+    np.testing.assert_allclose(read_back(artifact, tmp_path).embed.weight.detach(), expected, atol=1e-6)
+
+
+def erasures(model, artifact):
+    notes = {row["name"]: row.get("fallback") or "" for row in tensor_report(model, artifact)}
+    return {name: note for name, note in notes.items() if "zeros" in note}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gain", "cause"),
+    [
+        ("quant=rtn_int6", 0.01, "stored as zeros, because of quant.scale_floor=true with quant.bits=6"),
+        ("quant=gptq_train", 0.04, "quant.scale_floor=true"),
+        ("quant=int6_int7embed_lqer quant.lqer.matrices=9 quant.rules.mlp.sigmas=999", 1, "quant.rules.mlp.sigmas=999"),
+        ("quant=sdclip +quant.rules.mine={tensors:'*.up',sigmas:0.05}", 1, "quant.rules.mine.sigmas=0.05"),
+        ("quant=sdclip +quant.rules.mine={tensors:'*.up',bits:2}", 1, "quant.rules.mine.bits=2"),
+    ],
+)
+def test_a_matrix_that_becomes_zeros_is_named_with_its_cause(overrides, gain, cause):
+    model = random_model("model.layers=A")
+    model.layers[0].mlp.up.weight.data *= gain
+    model.layers[0].mlp.down.weight.data.zero_()  # nothing of it is lost
+    found = erasures(model, packer(model, *overrides.split())())
+    assert list(found) == ["layers.0.mlp.up"]
+    assert cause in found["layers.0.mlp.up"]
+
+
+def test_zeros_from_pruning_and_from_dead_inputs_are_named():
+    model = random_model("model.layers=A")
+    pack = packer(
+        model, "quant=rtn_int6", "quant.bits=2", "quant.clip=sdclip", "quant.sigmas=1", "quant.scale_floor=false"
+    )
+    assert not erasures(model, pack())
+    found = erasures(model, pack(max_bytes=int(0.6 * len(pack()))))
+    assert found
+    assert all("pruning to fit quant.max_bytes" in note for note in found.values())
+    model.layers[0].mlp.up.weight.data.zero_()
+    assert "quant.calibration" in erasures(model, packer(model, "quant=gptq_train")())["layers.0.mlp.down"]
+
+
+def test_a_matrix_that_the_budget_drowns_is_named():
+    model = random_model("model.layers=A")
+    artifact = packer(model, "quant=waterfill")(max_bytes=12_000)
+    assert not erasures(model, artifact)
+    drowned = replace(artifact.matrices["embed"], codes=np.zeros((VOCABULARY, 32), np.int16))
+    found = erasures(model, replace(artifact, matrices=artifact.matrices | {"embed": drowned}))
+    assert found["embed"].endswith("because of quant.max_bytes")
 
 
 def test_a_rule_that_selects_nothing_is_an_error():

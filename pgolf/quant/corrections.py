@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pgolf.quant.encodings import LQER_GROUP, Encoded
+from pgolf.quant.encodings import LQER_GROUP, Encoded, joined
 from pgolf.settings import Count, Settings
 
 
@@ -17,6 +17,7 @@ class Lqer(Settings):
 
     rank: Count
     matrices: Count
+    group: Count = LQER_GROUP  # entries of the right factor that share a scale
 
     def correct(self, weights: dict[str, Tensor], encoded: dict[str, Encoded]) -> dict[str, Encoded]:
         errors = {name: weights[name].cpu() - torch.from_numpy(matrix.decode()) for name, matrix in encoded.items()}
@@ -30,14 +31,16 @@ class Lqer(Settings):
         left, right = (u * singular)[:, : self.rank], v[: self.rank]
         left_codes, left_scale = _round(left.reshape(1, -1), 2)
         right_codes, right_scale = _round(
-            F.pad(right.flatten(), (0, -right.numel() % LQER_GROUP)).view(-1, LQER_GROUP), 4
+            F.pad(right.flatten(), (0, -right.numel() % self.group)).view(-1, self.group), 4
         )
-        return {
+        factors = {
             "left": left_codes.reshape(left.shape),
             "left_scale": left_scale,
             "right": right_codes[: right.numel()].reshape(right.shape),
-            "right_scale": right_scale,
         }
+        if self.group == LQER_GROUP:
+            return factors | {"right_scale": right_scale}
+        return factors | {"group_scale": right_scale, "group": np.array([self.group], np.int32)}
 
 
 def _round(groups: Tensor, bits: int) -> tuple[np.ndarray, np.ndarray]:
@@ -66,6 +69,9 @@ class Pruning:
             mine, chosen = np.split(chosen, [len(ones)])
             matrix, codes = self.encoded[name], self.encoded[name].codes.copy()
             codes.flat[ones[mine]] = 0
-            notes = [matrix.fallback, f"pruned {mine.mean():.1%} of the ±1 codes" if mine.any() else None]
-            pruned[name] = replace(matrix, codes=codes, fallback="; ".join(filter(None, notes)) or None)
+            if mine.any():
+                fallback = joined(matrix.fallback, f"pruned {mine.mean():.1%} of the ±1 codes")
+                cause = joined(matrix.cause, "pruning to fit quant.max_bytes")
+                matrix = replace(matrix, codes=codes, fallback=fallback, cause=cause)
+            pruned[name] = matrix
         return pruned

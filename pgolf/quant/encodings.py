@@ -10,7 +10,7 @@ import numpy as np
 
 from pgolf.kernels.trellis import points_along_diagonals
 
-LQER_GROUP = 64
+LQER_GROUP = 64  # unless the matrix stores another
 STEPS_PER_OCTAVE = 8
 _MANTISSAS = np.array([256, 279, 304, 332, 362, 395, 431, 470], np.float32) / 256  # 2^(k/8)
 
@@ -21,6 +21,7 @@ class Encoded:
     codes: np.ndarray  # int16, in the matrix's shape: the bulk, which goes through the coder
     side: dict[str, np.ndarray]  # scales and the like
     fallback: str | None = None  # reported, not stored
+    cause: str | None = None  # the settings that made it as coarse as it is, reported if little of it is left
 
     def decode(self) -> np.ndarray:
         if self.encoding == "trellis":
@@ -28,11 +29,19 @@ class Encoded:
         return _decode_grid(self.codes, **self.side)
 
 
+def joined(*notes: str | None) -> str | None:
+    return "; ".join(filter(None, notes)) or None
+
+
 def _decode_grid(codes: np.ndarray, scale: np.ndarray, **extra: np.ndarray) -> np.ndarray:
     weight = codes * scale.astype(np.float32)[:, None]
     if "left" in extra:
         left = extra["left"] * extra["left_scale"].astype(np.float32)
-        scales = np.repeat(extra["right_scale"].astype(np.float32), LQER_GROUP)[: extra["right"].size]
+        # A group of another size has keys of its own, so that a reader which knows only 64 refuses the file.
+        scales, group = (
+            (extra["group_scale"], extra["group"]) if "group" in extra else (extra["right_scale"], LQER_GROUP)
+        )
+        scales = scales.astype(np.float32)[np.arange(extra["right"].size) // group]
         for column, row in zip(left.T, extra["right"] * scales.reshape(extra["right"].shape), strict=True):
             weight += column[:, None] * row
     if "float_rows" in extra:

@@ -33,6 +33,12 @@ class Grid(NamedTuple):
         candidates = [self._scales(_quantile(magnitudes, quantile)) for quantile in _QUANTILES]
         return min(candidates, key=lambda s: (nearest(rows.T, s, self.limit) - rows.T).square().sum().item())
 
+    def coarsened_by(self, scales: Tensor) -> list[str]:
+        """The settings that decided most of these scales."""
+        if self.scale_floor and scales.median() == self._scales(scales.new_zeros(())):
+            return ["scale_floor", "bits"]
+        return ["sigmas" if self.clip == "sdclip" else "clip", "bits"]
+
     def _scales(self, clips: Tensor) -> Tensor:
         floor = 1 / self.limit if self.scale_floor else _SMALLEST_HALF
         return (clips / self.limit).clamp(min=floor).half().float()

@@ -1,9 +1,10 @@
 """What the pipeline asks of a `quant` component."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from pgolf.checkpoint import Checkpoint
@@ -11,8 +12,11 @@ from pgolf.errors import require
 from pgolf.model.language_model import LanguageModel
 from pgolf.quant.artifact import Artifact
 from pgolf.quant.calibration import Calibration, Statistics
+from pgolf.quant.encodings import Encoded, joined
 from pgolf.runtime import Runtime
 from pgolf.settings import Count, Settings
+
+_NEARLY = 0.9  # of a matrix's weights, or of its norm
 
 
 @dataclass(frozen=True)
@@ -47,14 +51,28 @@ def tensor_report(model: LanguageModel, artifact: Artifact) -> list[dict[str, An
     rows: list[dict[str, Any]] = []
     for name, matrix in model.matrices().items():
         weight, encoded, size = matrix.weight.detach().numpy(), artifact.matrices[name], artifact.code_bytes[name]
-        error = ((encoded.decode() - weight) ** 2).sum() / max((weight**2).sum(), 1e-30)
+        error = float(((encoded.decode() - weight) ** 2).sum() / max((weight**2).sum(), 1e-30)) ** 0.5
         rows.append(
             {
                 "name": name,
                 "bytes": size,
                 "bits_per_weight": 8 * size / weight.size,
-                "error": float(error) ** 0.5,
-                "fallback": encoded.fallback,
+                "error": error,
+                "fallback": joined(encoded.fallback, _erasure(weight, encoded, error)),
             }
         )
     return [*rows, {"name": "everything else", "bytes": len(artifact) - sum(artifact.code_bytes.values())}]
+
+
+def _erasure(weight: np.ndarray, encoded: Encoded, error: float) -> str | None:
+    """Says so if the matrix has become zeros, or is hardly nearer to its weights than zeros are, at an error of 1."""
+    if not weight.any():
+        return None
+    # A low-rank correction would hide the zeros under it.
+    plain = replace(encoded, side={key: array for key, array in encoded.side.items() if key != "left"})
+    zeros = (plain.decode()[weight != 0] == 0).mean()
+    if max(zeros, error) < _NEARLY:
+        return None
+    figures = f"{zeros:.1%} of its weights became 0, and its relative error is {error:.2f}"
+    what = "stored as zeros" if zeros == 1 else f"stored as little more than zeros ({figures})"
+    return f"{what}, because of {encoded.cause or 'the settings of quant'}"

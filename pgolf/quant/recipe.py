@@ -1,6 +1,6 @@
 """Quantization on fixed grids, as data: rules, a rounding method, a correction, a coder, and pruning to fit."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Literal
@@ -106,9 +106,9 @@ class Recipe(Quantizer):
         with progress("Rounding") as advance:
             for name, matrix in matrices.items():
                 fed_back = self.rounding == "gptq" and (name != EMBEDDING or self.embedding_hessian)
-                encoded[name] = self._round(
-                    weights[name], self._grids(name, matrix), statistics[name] if fed_back else None
-                )
+                grids, hessian = self._grids(name, matrix), statistics[name] if fed_back else None
+                rounded = self._round(weights[name], grids, hessian)
+                encoded[name] = replace(rounded, cause=self._cause(name, matrix, grids, rounded, hessian))
                 advance(len(encoded) / len(matrices))
         return self.lqer.correct(weights, encoded) if self.lqer else encoded
 
@@ -127,6 +127,20 @@ class Recipe(Quantizer):
             rounded, fallback = gptq(weight, hessian.to(weight.device), to_grid, self.damping)
         codes = (rounded / scales[:, None]).round().to(torch.int16).contiguous().cpu().numpy()
         return Encoded("grid", codes, side | {"scale": scales.half().cpu().numpy()}, fallback)
+
+    def _cause(
+        self, name: str, matrix: nn.Module, grids: dict[Grid, list[int]], rounded: Encoded, hessian: Tensor | None
+    ) -> str:
+        """The settings behind the grid that serves most rows, by the keys that set them."""
+        if hessian is not None and hessian.diagonal().median() == 0:
+            return "quant.calibration, in which most of its inputs were always 0"
+        grid, rows = max(grids.items(), key=lambda item: len(item[1]))
+        rules = {label: rule for label, rule in self._rules().items() if rows[0] in rule.select(name, matrix)}
+        settings = []
+        for key in grid.coarsened_by(torch.from_numpy(rounded.side["scale"][rows]).float()):
+            owners = ["quant", *(f"quant.rules.{label}" for label in rules if getattr(rules[label], key) is not None)]
+            settings.append(f"{owners[-1]}.{key}={str(getattr(grid, key)).lower()}")
+        return " with ".join(settings)
 
     def _grids(self, name: str, matrix: nn.Module) -> dict[Grid, list[int]]:
         """The rows that each grid serves."""

@@ -16,7 +16,7 @@ from pgolf.quant.artifact import Artifact, pack
 from pgolf.quant.budget import fit
 from pgolf.quant.calibration import Statistics
 from pgolf.quant.curvature import curvatures, damped
-from pgolf.quant.encodings import STEPS_PER_OCTAVE, Encoded, trellis_steps
+from pgolf.quant.encodings import STEPS_PER_OCTAVE, Encoded, joined, trellis_steps
 from pgolf.quant.feedback import factorise
 from pgolf.quant.quantizer import Quantizer
 from pgolf.quant.wavefront import round_on_trellis
@@ -90,7 +90,7 @@ class _Matrix:
 
     @property
     def fallback(self) -> str | None:
-        return "; ".join(factor.fallback for factor in (self.rows, self.columns) if factor and factor.fallback) or None
+        return joined(*(factor.fallback for factor in (self.rows, self.columns) if factor))
 
     def _row_steps(self, level: float) -> np.ndarray:
         return np.maximum(np.minimum(level + self.row_steps, self.coarsest), self.finest)
@@ -118,7 +118,7 @@ def _encode(matrices: list[_Matrix], level: float) -> dict[str, Encoded]:
             columns = torch.stack([matrix.columns.feedback for matrix in group])
             all_codes = round_on_trellis(weights, steps, torch.stack(rows) if rows else None, columns).cpu().numpy()
             for matrix, codes, side in zip(group, all_codes, sides, strict=True):
-                encoded[matrix.name] = Encoded("trellis", codes, side, matrix.fallback)
+                encoded[matrix.name] = Encoded("trellis", codes, side, matrix.fallback, cause="quant.max_bytes")
             advance(len(encoded) / len(matrices))
     return {matrix.name: encoded[matrix.name] for matrix in matrices}
 

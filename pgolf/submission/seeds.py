@@ -96,7 +96,7 @@ def _read_seed(run: Run, registry: Registry) -> Seed:
         caveats = {
             "was resumed, and its clocks leave out the work that was lost": result.get("resumed_at"),
             "reused work of another arm of its sweep, so its clocks may be too low": result.get("reused"),
-            "fell back from its way of rounding in some matrices; see its log": run.result.fallbacks,
+            "has matrices that were pruned, lost or not rounded as asked; see its log": run.result.fallbacks,
         }
         return Seed(
             run,
