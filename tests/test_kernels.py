@@ -151,7 +151,7 @@ def test_attention_is_flash_where_version_3_is_installed(monkeypatch):
     with pytest.raises(UserError, match="attention=triton does without it"):
         chosen("auto")
     monkeypatch.setattr(flash, "activate_flash_attention_impl", (activated := []).append)
-    assert [chosen("triton"), chosen("auto"), activated] == ["triton", "flash3", ["FA3"]]
+    assert [chosen("auto"), chosen("flash"), activated] == ["triton", "flash3", ["FA3"]]
 
 
 @runs_kernels

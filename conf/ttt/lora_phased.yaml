@@ -2,7 +2,10 @@
 _target_: pgolf.scoring.lora.PhasedLora
 documents: 64     # in a batch, longest first
 chunk: 48         # targets between steps
-context: 2048
+short_chunks: []  # [[256, 8], [2000, 24]]: chunks of 8 where a batch's longest document has at most 256 tokens, …
+context: 2048     # the most that attention sees, whatever model.segment is
+queues: 8         # of whole batches, which the ranks share out; make it a multiple of their number
+adapters: [q, k, v, o, mlp, head]
 keep_keys: false  # false reruns the whole context for every chunk
 rank: 96
 alpha: 144
@@ -13,3 +16,4 @@ phases: 1
 prefix: 2000      # documents scored before the last phase
 global_lr: 0.001
 global_block: 32768
+global_row: null  # cut each block into whole rows of this many targets, and leave the rest; null reads it all

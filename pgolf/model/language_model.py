@@ -1,6 +1,7 @@
 """The model: an embedding, layers joined by U-Net skips, and the same embedding as a capped head."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -91,6 +92,13 @@ class LanguageModel(nn.Module):
         """`state` with attention remembering only the last `tokens`."""
         inlet, *layers = state
         return inlet, *(mixer.recent(part, tokens) for mixer, part in zip(self._visited_mixers, layers, strict=True))
+
+    def with_segment(self, segment: int | None) -> "LanguageModel":
+        """The same weights, with documents cut every `segment` tokens. A model that cuts none stays as it is."""
+        model = copy.copy(self)
+        if segment and self.architecture.segment:
+            model.architecture = replace(self.architecture, segment=segment)
+        return model
 
     def for_runtime(self, runtime: Runtime, observable: bool = False) -> "LanguageModel":
         """A copy on the runtime's device, with its dtype and kernels.

@@ -4,7 +4,7 @@ Positions count targets: at position p the model reads token p and predicts toke
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
@@ -38,6 +38,7 @@ class Context(Settings, ABC):
     temperature: Positive
     max_docs: Count | None
     batch: Count | None  # windows run at once; it changes speed and memory, not results
+    span: Count | None = field(default=None, kw_only=True)  # stands in for the model's segment, if it has one
 
     @abstractmethod
     def plan(self, targets: int) -> list[Window]:

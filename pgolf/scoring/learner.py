@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pgolf import ranks
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import State
 from pgolf.runtime import Runtime
@@ -23,6 +24,14 @@ class Learner:
 
     def __init__(self, model: LanguageModel, context: Context, chunks: list[list[Window]]) -> None:
         self.model, self.context, self.chunks = model, context, chunks
+
+    def share(self, chunk: int) -> list[Window]:
+        """The windows of a chunk that this rank scores."""
+        rank, count = ranks.rank(), ranks.count()
+        return [window for window in self.chunks[chunk] if window.lane % count == rank]
+
+    def warm_up(self) -> None:
+        """Compile whatever scoring will run, without reading the text or changing what is learned."""
 
     def learns_from(self, chunk: int) -> bool:
         return False

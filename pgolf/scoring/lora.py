@@ -5,7 +5,7 @@ import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -43,6 +43,10 @@ class PhasedLora(Adaptation):
     prefix: Natural  # documents that the last phase trains on
     global_lr: NonNegative
     global_block: Count
+    global_row: Count | None = None
+    adapters: list[str] = field(default_factory=lambda: ["q", "k", "v", "o", "mlp", "head"])
+    short_chunks: list[list[Count]] = field(default_factory=list)
+    queues: Count = 8
 
     def check(self) -> None:
         require(self.chunk <= self.context, f"chunk={self.chunk} must not exceed context={self.context}")

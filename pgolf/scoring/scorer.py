@@ -38,6 +38,7 @@ class Scorer:
         hints: Tensor | None = None,
     ) -> None:
         targets, device = len(text.target_bytes), runtime.torch_device
+        model = model.with_segment(context.span)
         if ttt:
             self.learner = ttt.start(model, text, context, runtime)
         else:
@@ -52,6 +53,7 @@ class Scorer:
         self.tokens = torch.from_numpy(text.tokens.astype(np.int64)).to(device)
         self.hints = None if hints is None else hints.clamp(min=0).to(device)
         self.done = 0  # chunks
+        self._warm = False
         self.carried: Carried = {}
         # Of targets and of hints; 0 where another rank scores. The spare column takes the losses of padding.
         self.nats = torch.zeros(2, targets + 1, device=device)
@@ -61,6 +63,12 @@ class Scorer:
         """False where the model learns from later text before it is scored on earlier text, as is the custom."""
         spans = [(min(w.first for w in chunk), max(w.end for w in chunk)) for chunk in self.chunks]
         return not self.learner.remembers or all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
+
+    def warm_up(self) -> None:
+        """Compile ahead, on random tokens, so that scoring can be timed alone. Otherwise the first step does it."""
+        if not self._warm:
+            self._warm = True
+            self.learner.warm_up()
 
     def run(self) -> Tensor:
         """The nats of every target, on the CPU."""
@@ -80,6 +88,7 @@ class Scorer:
         return torch.from_numpy(np.arange(len(starts)) - starts).int()
 
     def step(self) -> None:
+        self.warm_up()
         entering = dict(self.carried)
         self._read_chunk(self.carried, scoring=True)
         self.learner.update(self.done, again=lambda: self._read_chunk(dict(entering), scoring=False))
@@ -98,7 +107,7 @@ class Scorer:
     def _read_chunk(self, carried: Carried, scoring: bool) -> None:
         """When learning, the pass that scores also gives the gradient."""
         learner, learning = self.learner, self.learner.learns_from(self.done)
-        for batch in self._batches(self.chunks[self.done], carried):
+        for batch in self._batches(learner.share(self.done), carried):
             bounds = torch.tensor([(w.start, w.first, w.end) for w in batch]).to(self.tokens.device, non_blocking=True)
             start, first, end = bounds.T[..., None]
 
@@ -128,11 +137,9 @@ class Scorer:
             self.nats[1, places] = self.learner.nats(hidden, self.hints[positions])
 
     def _batches(self, chunk: list[Window], carried: Carried) -> Iterator[list[Window]]:
-        """This rank's windows, grouped so that a batch has no lane twice, and a state for all its rows or none."""
+        """The windows, grouped so that a batch has no lane twice, and a state for all its rows or none."""
         batch: list[Window] = []
         for window in chunk:
-            if window.lane % ranks.count() != ranks.rank():
-                continue
             if batch and (
                 len(batch) >= min(self.rows(batch[0]), self.rows(window))
                 or any(other.lane == window.lane for other in batch)

@@ -61,7 +61,7 @@ def choose_attention(name: str, head_size: int, dtype: torch.dtype, device: torc
     if name == "plain" or (name == "auto" and not fast):
         return "plain"
     require(fast, f"attention={name} needs a GPU, Triton, bfloat16 and heads of 16, 32, 64 or 128; plain runs anywhere")
-    return flash.activate(device) if name == "flash" or (name == "auto" and flash.has_version_3(device)) else "triton"
+    return flash.activate(device) if name == "flash" else "triton"
 
 
 def load_segment_attention(chosen: str) -> Callable[..., Tensor]:
