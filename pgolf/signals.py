@@ -1,18 +1,35 @@
-"""SIGTERM and Ctrl-C, held back while there is something to save."""
+"""SIGTERM, Ctrl-C and Slurm's warning, held back while there is something to save."""
 
+import os
 import signal
 import threading
 from collections.abc import Collection
+from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 
-class Interrupted(KeyboardInterrupt):
-    """Not an Exception, so that Hydra does not go on to the next arm of a sweep."""
+def _slurm_warning() -> int:
+    """The signal that submitit has Slurm send before a job's time is up."""
+    return signal.Signals["SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2")]
 
-    def __init__(self, number: int) -> None:
+
+class Interrupted(KeyboardInterrupt):
+    """Not an Exception, so that Hydra does not go on to the next arm of a sweep.
+
+    `together` says that every rank raises it at the same point, with no message under way.
+    """
+
+    def __init__(self, number: int, together: bool = False) -> None:
         super().__init__(number)
-        self.number = number
+        self.number, self.together = number, together
+
+    def tell_submitit(self) -> None:
+        """Once all is saved, let its handler have a warning that was held: it may requeue the job, and exit."""
+        handler = signal.getsignal(self.number)
+        if self.number == _slurm_warning() and callable(handler):
+            with suppress(Exception):  # its way to say that it does not requeue, which it has also logged
+                handler(self.number, None)
 
 
 class Signals:
@@ -39,7 +56,8 @@ class Signals:
                 process.terminate()
 
         if not self._handlers and threading.current_thread() is threading.main_thread():  # no other may set one
-            self._handlers = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+            held = {signal.SIGINT, signal.SIGTERM, _slurm_warning()}
+            self._handlers = {number: signal.signal(number, note) for number in held}
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         for number, handler in self._handlers.items():
@@ -47,6 +65,8 @@ class Signals:
         if self.received and kind is None:
             raise self.interruption()
 
-    def interruption(self) -> Interrupted:
+    def interruption(self, together: bool = False) -> Interrupted:
         """Also for a rank that stops because another got the signal."""
-        return Interrupted(self.received[0] if self.received else signal.SIGTERM)
+        if _slurm_warning() in self.received:  # a job that is pre-empted gets SIGTERM first
+            return Interrupted(_slurm_warning(), together)
+        return Interrupted(self.received[0] if self.received else signal.SIGTERM, together)

@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from pgolf import ranks
 from pgolf.errors import UserError
+from pgolf.progress import logging_to
 from pgolf.training.average import Average
 from pgolf.training.loop import train
 from pgolf.training.muon import Muon
@@ -218,3 +219,13 @@ def test_a_group_of_one_steps_as_no_group_does(tmp_path, device, clip):
     step()
     ranks.as_rank(step, device == "cuda", 0, init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
     torch.testing.assert_close(*states, atol=0, rtol=1e-5 if clip else 0)  # the norm is summed in another order
+
+
+@pytest.mark.parametrize(("steps", "epochs", "wraps"), [(5, "0.85", False), (7, "1.19", True)])
+def test_the_log_says_how_often_the_text_is_read(tmp_path, steps, epochs, wraps):
+    with logging_to(tmp_path / "log"):
+        training = fit(tmp_path, steps=steps)[2]
+    first, *_, last = lines = (tmp_path / "log").read_text().splitlines()
+    assert first.endswith(f"3,000 tokens, enough for 5 steps: {steps} steps read it {epochs} times")
+    assert (last, training.epochs) == (f"Training read its text {epochs} times", pytest.approx(steps * 512 / 3000))
+    assert sum("runs out in step 6, and starts again" in line for line in lines) == wraps

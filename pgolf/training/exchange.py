@@ -61,6 +61,8 @@ def add_up(tensors: list[Tensor]) -> Callable[[], None]:
 
 
 def _after(work: dist.Work | None, result: Tensor) -> Later:
+    ranks.count_collective()
+
     @cache  # Gloo fills the result anew at every wait, which would undo clipping
     def wait() -> Tensor:
         assert work is not None

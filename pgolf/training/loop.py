@@ -23,6 +23,7 @@ from pgolf.training.optimizers import MuonAdam
 from pgolf.training.saving import Position, Saver, Snapshot
 from pgolf.training.schedule import Schedule
 from pgolf.training.stepper import Stepper
+from pgolf.training.watchdog import Watchdog
 
 _ADVICE = "try lower learning rates in optim"
 
@@ -35,6 +36,7 @@ class Training:
     step_ms: float | None  # the median
     peak_gib: float | None
     resumed_at: int | None  # the step that the last attempt went on from
+    epochs: float | None = None  # how often the training text was read
 
 
 class _Launched(NamedTuple):
@@ -56,11 +58,10 @@ def train(
 ) -> Training:
     """Train `model` in place, and leave it on the CPU. `record` gets the points of the curves."""
     rows, launched = schedule.rows(ranks.count()), clock()
+    epoch_steps = len(tokens) / schedule.batch_tokens
+    _announce_epochs(len(tokens), schedule)
     stepper = Stepper(model, schedule, optim, runtime)
-    if runtime.cuda or runtime.compiled:
-        stepper.warm_up()
-    first = _prepare_saving(saver, stepper) if saver else Position()
-    ranks.add_up(torch.zeros(1))  # the clock starts when every rank is ready
+    first = _get_ready(stepper, saver)
     ready = clock()
     started, step, done, saved, times = ready - first.seconds, first.step, first.done, first.seconds, []
     period = schedule.save_seconds or math.inf
@@ -79,7 +80,7 @@ def train(
             saver.write_later(before)
 
     data = batches(tokens, rows, schedule.window, runtime.torch_device, schedule.tbptt, step)
-    with progress("Training") as advance, closing(data):
+    with progress("Training") as advance, closing(data), Watchdog(stepper.backward_passes) as watchdog:
         while True:
             elapsed, can_save, stopping = _agree(clock() - started, saver)
             left = schedule.steps_left(step, elapsed)
@@ -88,7 +89,7 @@ def train(
             if saver and stopping:
                 if in_flight:
                     collect()
-                _stop(saver, stepper, Position(step, elapsed, done))
+                _stop(saver, stepper, Position(step, elapsed, done), watchdog)
             before = None
             if can_save and elapsed - saved >= period:
                 before, saved = Snapshot.of(stepper, Position(step, elapsed, done)), elapsed
@@ -97,11 +98,14 @@ def train(
             stepper.loop(done >= schedule.loop_from)
             rate = schedule.rate(step, left)
             in_flight.append(_Launched(step + 1, rate, _read_later(stepper(step, rate, next(data)), clock), before))
+            if step <= epoch_steps < step + 1:
+                log.warning(f"The training text runs out in step {step + 1}, and starts again from the first shard")
             step += 1
             if len(in_flight) > 1:
                 collect()
         if in_flight:
             collect(last=True)
+        ranks.add_up(torch.zeros(1))  # or a rank that hangs in the last step would be waited for unwatched
     if stepper.average:
         stepper.average.apply()
     runtime.synchronize()
@@ -113,7 +117,31 @@ def train(
     gaps = [later - earlier for earlier, later in pairwise(times[:-1])]
     step_ms = 1000 * (statistics.median(gaps) if gaps else seconds / step) if step else None
     peak_gib = torch.cuda.max_memory_allocated() / 2**30 if runtime.cuda else None
-    return Training(step, seconds, ready - launched, step_ms, peak_gib, first.step or None)
+    epochs = step / epoch_steps
+    log.info(f"Training read its text {epochs:.2f} times")
+    return Training(step, seconds, ready - launched, step_ms, peak_gib, first.step or None, epochs)
+
+
+def _announce_epochs(tokens: int, schedule: Schedule) -> None:
+    text = f"The training text has {tokens:,} tokens, enough for {tokens // schedule.batch_tokens:,} steps"
+    if schedule.steps is not None:
+        bound = "" if schedule.seconds is None else "at most "
+        text += f": {schedule.steps:,} steps read it {bound}{schedule.steps * schedule.batch_tokens / tokens:.2f} times"
+    log.info(text)
+
+
+def _get_ready(stepper: Stepper, saver: Saver | None) -> Position:
+    """All that is off the clock. Returns when every rank is ready."""
+    runtime = stepper.runtime
+    ranks.add_up(torch.zeros(1))  # ranks may come here at different times
+    with Watchdog(stepper.backward_passes) as watchdog:
+        ranks.add_up(torch.zeros(1, device=runtime.torch_device)).item()  # NCCL connects now, or hangs now
+        with watchdog.slow():
+            if runtime.cuda or runtime.compiled:
+                stepper.warm_up()
+            position = _prepare_saving(saver, stepper) if saver else Position()
+            ranks.add_up(torch.zeros(1))
+    return position
 
 
 def _prepare_saving(saver: Saver, stepper: Stepper) -> Position:
@@ -136,12 +164,13 @@ def _agree(elapsed: float, saver: Saver | None) -> tuple[float, bool, bool]:
     return elapsed, can_save > 0, stopping > 0
 
 
-def _stop(saver: Saver, stepper: Stepper, position: Position) -> None:
+def _stop(saver: Saver, stepper: Stepper, position: Position, watchdog: Watchdog) -> None:
     snapshot = Snapshot.of(stepper, position)
     stepper.runtime.synchronize()
-    saver.write(snapshot)
+    with watchdog.slow():
+        saver.write(snapshot)
     log.info(f"Stopped and saved after step {position.step}")
-    raise saver.signals.interruption()
+    raise saver.signals.interruption(together=True)
 
 
 def _read_later(value: Tensor, clock: Callable[[], float]) -> Callable[[], tuple[float, float]]:

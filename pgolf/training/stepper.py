@@ -1,6 +1,7 @@
 """A step of training, and all the state that it leaves for the next."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import count
@@ -27,6 +28,8 @@ class Stepper:
         self.schedule, self.optim, self.runtime = schedule, optim, runtime
         self.weights = WorkingCopy(model, runtime)
         self.loss = _loss
+        self._passes = 0
+        self._pass_ends: deque[torch.cuda.Event] = deque(maxlen=4)  # the host is at most two steps ahead
         if runtime.compiled:
             torch.compiler.reset()  # the earlier arms of a sweep would use up the limit on recompilations
             self.loss = torch.compile(_loss, fullgraph=True, dynamic=False)
@@ -36,6 +39,9 @@ class Stepper:
         """`batch` is this rank's rows. Returns the mean loss over all ranks."""
         self.weights.refresh(self._rounded if rate < self.schedule.qat_below else None)
         loss = self.accumulate(batch)
+        self._passes += 1
+        if loss.is_cuda and ranks.grouped():
+            self._pass_ends.append(torch.cuda.current_stream().record_event())
         self.optimizers.step(index, rate)
         if self.average:
             self.average.update()
@@ -51,6 +57,10 @@ class Stepper:
             self.weights.backward(loss)
             total += loss.detach()
         return total
+
+    def backward_passes(self) -> int:
+        """Steps whose backward pass the device has ended. Any thread may ask."""
+        return self._passes - sum(not end.query() for end in list(self._pass_ends))
 
     def loop(self, looping: bool) -> None:
         model = self.weights.model

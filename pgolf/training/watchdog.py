@@ -1,0 +1,102 @@
+"""Ends a run in which a rank hangs, and says which.
+
+A rank that hangs stops all the others at their next collective, on the host or on the GPU. So a thread on each rank
+watches its count of collectives, and when that stands still, ranks compare counts through the group's store, which
+needs neither NCCL nor the main threads. The rank that has got least far is the cause.
+"""
+
+import faulthandler
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from torch.distributed.distributed_c10d import _get_default_store
+
+from pgolf import ranks
+from pgolf.progress import log
+
+_LOOKS = 100  # in one patience. Time is counted in looks, so that a job that was suspended does not seem to hang
+_SLOW = 10  # times the patience, for compiling and for writing a save
+_SILENT = [-1, -1]
+
+
+class Watchdog:
+    """Watches until the block ends, if there are several ranks. `backward_passes` counts those that a GPU has ended."""
+
+    def __init__(self, backward_passes: Callable[[], int]) -> None:
+        self._backward_passes = backward_passes
+        self._patience = ranks.patience()
+        self._looks_allowed = _LOOKS
+        self._ended = threading.Event()
+        self._messenger = ThreadPoolExecutor(1)  # the store and the GPU's driver may hang too
+
+    def __enter__(self) -> "Watchdog":
+        if ranks.count() > 1:
+            threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+
+    @contextmanager
+    def slow(self) -> Iterator[None]:
+        """For work that may keep ranks apart for minutes. The block must end with a collective."""
+        self._looks_allowed = _SLOW * _LOOKS
+        try:
+            yield
+        finally:
+            self._looks_allowed = _LOOKS
+
+    def _watch(self) -> None:
+        last, still = None, 0
+        while not self._ended.wait(self._patience / _LOOKS):
+            now = ranks.collectives(), self._looks_allowed
+            last, still = now, still + 1 if now == last else 0
+            if still > _LOOKS / 2:  # early, since ranks do not all stop at one moment
+                self._messenger.submit(self._report)
+            if still >= now[1]:
+                self._end_run(still * self._patience / _LOOKS)
+
+    def _report(self) -> None:
+        reached = [ranks.collectives(), self._backward_passes()]
+        _get_default_store().set(f"pgolf/reached/{ranks.rank()}", json.dumps(reached))
+
+    def _end_run(self, waited: float) -> None:
+        grace = max(1.0, self._patience / 20)
+        try:
+            reached = self._messenger.submit(_reports).result(grace)
+            cause = diagnose(reached)
+        except Exception:
+            reached, cause = [], f"rank {ranks.rank()} gets no answer from its GPU, or from rank 0's machine"
+        message = (
+            f"training stood still for {waited:.0f} s: {cause}. Any save is kept for resume=. "
+            f"If steps are really this slow, raise {ranks.PATIENCE_VARIABLE}"
+        )
+        log.error(f"Error: {message}")
+        if not reached or reached[ranks.rank()] == min(reached):
+            faulthandler.dump_traceback(2)  # where it hangs, on standard error
+        ranks.announce_failure(message)
+        time.sleep(grace)  # the launcher kills the others when one has left, and the first has the log to write
+        ranks.abandon()
+
+
+def diagnose(reached: list[list[int]]) -> str:
+    """From each rank's counts of collectives begun and of backward passes ended."""
+    least = min(reached)
+    behind = [str(rank) for rank, counts in enumerate(reached) if counts == least]
+    who = f"rank {behind[0]}" if len(behind) == 1 else f"each of ranks {', '.join(behind)}"
+    if least == _SILENT:
+        return f"{who} does not answer"
+    if len(behind) == len(reached):
+        return "all ranks stopped at the same point, so suspect what they share: the network, NCCL or the file system"
+    if least[0] == max(reached)[0]:
+        return f"{who} hangs on its GPU"
+    return f"{who} hangs, and the others wait for it"
+
+
+def _reports() -> list[list[int]]:
+    store, keys = _get_default_store(), [f"pgolf/reached/{rank}" for rank in range(ranks.count())]
+    return [json.loads(store.get(key)) if store.check([key]) else _SILENT for key in keys]
