@@ -10,5 +10,5 @@ calibration: null
 damping: 0.01            # GPTQ's
 embedding_hessian: true  # GPTQ for the embedding too
 lqer: null
-coder: lzma              # zlib, lzma, brotli or ans
-max_bytes: null          # if set, codes of ±1 are pruned until the file fits
+coder: ${tuned:lzma}  # zlib, lzma, brotli or ans
+max_bytes: ${tuned:null}  # if set, codes of ±1 are pruned until the file fits

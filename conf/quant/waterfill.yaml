@@ -1,4 +1,4 @@
 # Give a budget and nothing else. The file lands under it, and within 0.1% of it.
 defaults: [{calibration: train}, _self_]
 _target_: pgolf.quant.waterfill.Waterfill
-max_bytes: 15900000  # leaves room for the code
+max_bytes: ${tuned:15900000}  # leaves room for the code

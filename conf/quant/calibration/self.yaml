@@ -1,3 +1,3 @@
 defaults: [train, _self_]
 source: self
-sequences: 32
+sequences: ${tuned:32}
