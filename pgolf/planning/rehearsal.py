@@ -1,0 +1,142 @@
+"""The stages of a run in turn, on one device and made-up text. Each reports as soon as it has been measured."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgolf.config import Config
+from pgolf.data.shards import TokenStream, write_shards
+from pgolf.model.architecture import Architecture
+from pgolf.model.language_model import LanguageModel
+from pgolf.planning import fineweb_like, shares, timing, verdicts
+from pgolf.planning.plan import Plan
+from pgolf.planning.sizing import report_text
+from pgolf.scoring.lora import PhasedLora
+from pgolf.training.schedule import Schedule
+
+_TRAINING_TOKENS = 1 << 24  # read over and over
+
+
+def rehearse(plan: Plan, config: Config, architecture: Architecture) -> None:
+    rehearsal = _Rehearsal(plan, config, architecture)
+    with rehearsal.training_text() as tokens:
+        rehearsal.train(tokens)
+        rehearsal.calibrate(tokens)
+    verdicts.judge_training(plan, config)
+    hints = rehearsal.blend()
+    rehearsal.score(hints)
+    verdicts.judge_evaluation(plan, config)
+    verdicts.judge_memory(plan, config)
+
+
+def project_steps(schedule: Schedule, loop_off: float, loop_on: float) -> tuple[int, float]:
+    """How many steps the run takes, and their mean seconds. The loop turns on at a share of whatever ends the run."""
+    share = schedule.loop_from
+    mean_by_count = share * loop_off + (1 - share) * loop_on
+    if schedule.steps is not None and schedule.steps * mean_by_count <= (schedule.seconds or math.inf):
+        return schedule.steps, mean_by_count
+    assert schedule.seconds
+    mean_by_clock = 1 / (share / loop_off + (1 - share) / loop_on)
+    return int(min(schedule.seconds / mean_by_clock, schedule.steps or math.inf)), mean_by_clock
+
+
+class _Rehearsal:
+    def __init__(self, plan: Plan, config: Config, architecture: Architecture) -> None:
+        assert config.eval
+        self.plan, self.config, self.runtime, self.context = plan, config, config.runtime, config.eval
+        torch.manual_seed(config.seed)
+        self.model = LanguageModel(architecture)
+        self.vocab_size = self.model.embed.num_embeddings
+        documents = min(config.eval.max_docs or fineweb_like.DOCUMENTS, fineweb_like.DOCUMENTS)
+        self.text = fineweb_like.validation(self.vocab_size, architecture.bos, documents)
+        self.totalling = shares.totalling(self.text, self.runtime)
+
+        device, targets = self.runtime.device_name, len(self.text.target_bytes)
+        finding = f"one rank of {plan.ranks} on this {device}; {targets:,} made-up targets in {documents:,} documents"
+        plan.report("Measuring", finding, device=device, val_targets=targets, stages={})
+        ring = f"a ring at {timing.BYTES_A_SECOND / 1e9:g} GB/s and {1000 * timing.LATENCY:g} ms a message"
+        assumed = f"assumed, not measured: {ring}, with no work done meanwhile" if plan.ranks > 1 else "none"
+        plan.report("Communication", assumed, communication=assumed)
+
+    @contextmanager
+    def training_text(self) -> Iterator[TokenStream]:
+        calibration = self.config.quant.calibration if self.config.quant else None
+        length = max(_TRAINING_TOKENS, calibration.sequences * calibration.window if calibration else 0)
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            write_shards([np.resize(self.text.tokens, length)], Path(folder))
+            yield TokenStream(sorted(Path(folder).iterdir()), self.vocab_size)
+
+    def train(self, tokens: TokenStream) -> None:
+        plan, schedule = self.plan, self.config.train
+        with self._memory_for("training"):
+            measured = shares.training(self.model, tokens, self.config, plan.ranks)
+        steps, mean = project_steps(schedule, measured.loop_off, measured.loop_on)
+        loop_off, loop_on, communication = (1000 * part for part in measured[:3])
+        finding = f"{1000 * mean:.1f} ms, of which {communication:.1f} for communication"
+        if loop_off != loop_on:
+            finding += f"; {loop_off:.1f} with the layer loop off, {loop_on:.1f} with it on"
+        parts = {"loop_off_ms": loop_off, "loop_on_ms": loop_on, "communication_ms": communication}
+        plan.report("A step", finding, step_ms=1000 * mean, steps=steps, **parts)
+        self._report("training", shares.Share(steps * mean, measured.warmup), f" for {steps:,} steps")
+        report_text(plan, schedule, steps)
+
+    def calibrate(self, tokens: TokenStream) -> None:
+        quant = self.config.quant
+        if quant and quant.calibration:
+            with self._memory_for("calibration"):
+                share = shares.calibration(self.model, tokens, quant, self.runtime, self.plan.ranks)
+            self._report("calibration", share)
+
+    def blend(self) -> Tensor | None:
+        if not self.config.blend:
+            return None
+        with self._memory_for("blend"):
+            share, hints = shares.blending(self.config.blend, self.text, self.vocab_size, self.runtime)
+        self._report_score("blend", share)
+        return hints
+
+    def score(self, hints: Tensor | None) -> None:
+        """A run with TTT scores without it first. That is on no clock, but must fit in memory."""
+        ttt, ranks = self.config.ttt, self.plan.ranks
+        with self._memory_for("scoring"):
+            share = shares.scoring(self.model, self.text, self.context, None, self.runtime, hints, ranks)
+        self._report_score("scoring", share, " without TTT, for comparison and on no clock" if ttt else "")
+        if isinstance(ttt, PhasedLora):
+            self._score_with_lora(ttt)
+        elif ttt:
+            with self._memory_for("ttt"):
+                share = shares.scoring(self.model, self.text, self.context, ttt, self.runtime, hints, ranks)
+            self._report_score("ttt", share)
+
+    def _score_with_lora(self, ttt: PhasedLora) -> None:
+        from pgolf.scoring import lora_clock
+
+        with self._memory_for("ttt"):
+            lora = lora_clock.project(ttt, self.model, self.text, self.context, self.runtime, self.plan.ranks)
+        self.plan.figures |= {"lora_seconds": lora.seconds, "global_seconds": lora.global_seconds}
+        detail = f", of which {lora.seconds:.1f} for LoRA and {lora.global_seconds:.1f} for the global phase"
+        self._report_score("ttt", shares.Share(lora.seconds + lora.global_seconds, lora.warmup_seconds), detail)
+
+    @contextmanager
+    def _memory_for(self, stage: str) -> Iterator[None]:
+        with timing.fresh_memory(stage, verdicts.memory_fix(stage, self.config), self.runtime):
+            yield
+
+    def _report_score(self, stage: str, share: shares.Share, detail: str = "") -> None:
+        self._report(stage, share._replace(seconds=share.seconds + self.totalling), detail)
+
+    def _report(self, stage: str, share: shares.Share, detail: str = "") -> None:
+        peak = timing.peak_gib(self.runtime)
+        self.plan.figures["stages"][stage] = {
+            "seconds": share.seconds,
+            "warmup_seconds": share.warmup,
+            "peak_gib": peak,
+        }
+        warmup = f"; {share.warmup:.0f} s more to warm up and compile" if share.warmup >= 1 else ""
+        self.plan.report(f"  {stage}", f"{share.seconds:.1f} s{detail}; {peak:.1f} GiB{warmup}")

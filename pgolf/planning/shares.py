@@ -1,0 +1,160 @@
+"""One rank's share of each stage, run by the code that a real run uses, and scaled from a sample to the whole."""
+
+import math
+from collections import defaultdict
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain, count
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgolf.config import Config
+from pgolf.data.batches import batches
+from pgolf.data.shards import TokenStream
+from pgolf.model.language_model import LanguageModel
+from pgolf.planning.sizing import rank_rows
+from pgolf.planning.timing import all_reduce_seconds, sample, timed
+from pgolf.quant.calibration import Statistics
+from pgolf.quant.quantizer import Quantizer
+from pgolf.runtime import Runtime
+from pgolf.scoring.blends import Blend, blended
+from pgolf.scoring.contexts import Context, Window
+from pgolf.scoring.learner import Adaptation
+from pgolf.scoring.score import Validation
+from pgolf.scoring.scorer import Scorer
+from pgolf.training.stepper import Stepper
+
+_MOST_STEPS = 255
+_COLD_CHUNKS = 2  # the first has no state to start from and the second has, so each loads kernels of its own
+_CALIBRATION_BATCHES = 4
+_BLEND_TARGETS_ON_CPU = 1_000_000
+
+
+class Steps(NamedTuple):
+    """Seconds."""
+
+    loop_off: float
+    loop_on: float  # the same, in a model that has no layer loop
+    communication: float  # included in both
+    warmup: float
+
+
+class Share(NamedTuple):
+    seconds: float
+    warmup: float = 0.0  # compiling, apart from the seconds
+
+
+def training(model: LanguageModel, tokens: TokenStream, config: Config, ranks: int) -> Steps:
+    """Trains `model` a little, and leaves it on the CPU. Later stages need that: products with zeros run faster."""
+    assert config.optim
+    runtime, rows = config.runtime, rank_rows(config.train, ranks)
+    schedule = replace(config.train, batch_tokens=rows * config.train.window)
+    stepper = Stepper(model, schedule, config.optim, runtime)
+    _, warmup = timed(stepper.warm_up, runtime)
+    communication, numbers = _gradient_exchange(model, ranks), count()
+
+    with closing(batches(tokens, rows, schedule.window, runtime.torch_device, schedule.tbptt)) as data:
+
+        def step() -> None:
+            stepper(next(numbers), 1.0, next(data))
+
+        def seconds_a_step(looping: bool) -> float:
+            stepper.loop(looping)
+            step()
+            done, seconds = sample(step, runtime, _MOST_STEPS)
+            return seconds / done + communication
+
+        first = seconds_a_step(schedule.loop_from == 0)
+        second = seconds_a_step(True) if model.architecture.loop and schedule.loop_from > 0 else first
+    model.zero_grad()
+    model.cpu()
+    return Steps(first, second, communication, warmup)
+
+
+def calibration(model: LanguageModel, tokens: TokenStream, quant: Quantizer, runtime: Runtime, ranks: int) -> Share:
+    """The first pass loads kernels, and counts all the same, as it does in a run."""
+    assert quant.calibration
+    share = math.ceil(quant.calibration.sequences / ranks)
+    sampled = min(share, _CALIBRATION_BATCHES * runtime.rows(quant.calibration.window))
+    settings = replace(quant.calibration, sequences=sampled)
+
+    def measure() -> Statistics:
+        return quant.measure(model, settings.text(model, tokens, runtime, 0), runtime, 0)
+
+    statistics, seconds = timed(measure, runtime)
+    if sampled < share:
+        seconds += timed(measure, runtime)[1] * (share - sampled) / sampled
+    return Share(seconds + sum(all_reduce_seconds(total.nbytes, ranks) for total in statistics.values()))
+
+
+def scoring(
+    model: LanguageModel,
+    text: Validation,
+    context: Context,
+    ttt: Adaptation | None,
+    runtime: Runtime,
+    hints: Tensor | None,
+    ranks: int,
+) -> Share:
+    scorer, starting = timed(lambda: Scorer(model, text, context, ttt, runtime, hints), runtime)
+    closing_seconds = timed(scorer.window_positions, runtime)[1]
+    # A learner that remembers has its chunks from its settings. Any other fills every rank's batch.
+    remembers = scorer.learner.remembers
+    chunks = scorer.chunks
+    chunks[:] = busiest_shares(chunks, ranks, merged=1 if remembers else ranks)
+    overhead = starting + closing_seconds + remembers * len(chunks) * _gradient_exchange(model, ranks)
+
+    cold = min(_COLD_CHUNKS, len(chunks))
+    _, cold_seconds = timed(lambda: [scorer.step() for _ in range(cold)], runtime)
+    warm, warm_seconds = sample(scorer.step, runtime, len(chunks) - cold)
+    if not warm:
+        return Share(overhead + cold_seconds)
+    seconds_a_position = warm_seconds / _positions(chunks[cold : cold + warm])
+    warmup = max(0.0, cold_seconds - seconds_a_position * _positions(chunks[:cold]))
+    return Share(overhead + seconds_a_position * _positions(chunks), warmup)
+
+
+def busiest_shares(chunks: list[list[Window]], ranks: int, merged: int) -> list[list[Window]]:
+    """Of every `merged` chunks, the windows of the rank that has the most of them, for which the others wait."""
+    shares = []
+    for first in range(0, len(chunks), merged):
+        by_rank = defaultdict(list)
+        for window in chain(*chunks[first : first + merged]):
+            by_rank[window.lane % ranks].append(window)
+        shares.append(max((by_rank[rank] for rank in range(ranks)), key=len))
+    return shares
+
+
+def blending(blend: Blend, text: Validation, vocab_size: int, runtime: Runtime) -> tuple[Share, Tensor | None]:
+    """Every rank blends the whole text. Also returns the blend's hints, if any, for the scorer to carry."""
+    targets = len(text.target_bytes)
+    sampled = targets if runtime.cuda else min(targets, _BLEND_TARGETS_ON_CPU)
+
+    def run() -> Tensor | None:
+        tokens = torch.from_numpy(text.tokens[: sampled + 1].astype(np.int64)).to(runtime.torch_device)
+        nats = torch.full([sampled], math.log(vocab_size), device=tokens.device)
+        hints = blend.hints(tokens)
+        blended(blend, tokens, nats, None if hints is None else nats, vocab_size, hints).cpu()
+        return hints
+
+    hints, seconds = timed(run, runtime)
+    padded = None if hints is None else torch.cat([hints.cpu(), torch.full([targets - sampled], -1)])
+    return Share(seconds * targets / sampled), padded
+
+
+def totalling(text: Validation, runtime: Runtime) -> float:
+    """The host's seconds from the loss of every target to a score. Each stage that scores spends them."""
+    targets = len(text.target_bytes)
+    nats, positions = np.ones(targets, np.float32), np.ones(targets, np.int32)
+    return timed(lambda: text.score(nats, positions), runtime)[1]
+
+
+def _positions(chunks: list[list[Window]]) -> int:
+    return sum(window.end - window.start for window in chain(*chunks))
+
+
+def _gradient_exchange(model: LanguageModel, ranks: int) -> float:
+    return all_reduce_seconds(sum(parameter.nbytes for parameter in model.parameters()), ranks)

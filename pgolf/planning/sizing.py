@@ -1,0 +1,99 @@
+"""What arithmetic alone says of a run: the model against the cap, the size of a step, the text and the clock."""
+
+import math
+
+from pgolf.config import Config
+from pgolf.model.language_model import LanguageModel
+from pgolf.planning.plan import Plan
+from pgolf.quant.artifact import CAP
+from pgolf.quant.quantizer import Quantizer
+from pgolf.quant.recipe import Recipe
+from pgolf.submission.clocks import LIMIT
+from pgolf.training.schedule import Schedule
+
+_FEWEST_BITS = 1.0  # a weight: waterfill's coarsest steps
+_BEST_COMPRESSION = 0.4  # of a fixed grid's bits. Trained weights come to about 0.6, and pruning saves up to 0.1 more
+
+
+def size_up(plan: Plan, config: Config, model: LanguageModel, available: int | None) -> None:
+    """`available` counts the training tokens, where that is known."""
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    vocabulary = model.embed.num_embeddings
+    plan.report("Parameters", f"{parameters:,}, with a vocabulary of {vocabulary:,}", parameters=parameters)
+    _size_artifact(plan, config.quant, parameters)
+    _size_step(plan, config.train)
+    plan.figures["available_tokens"] = available
+    report_text(plan, config.train, config.train.steps)
+    plan.report("Training clock", _clock_by_settings(config))
+
+
+def rank_rows(schedule: Schedule, ranks: int) -> int:
+    """The windows in a step of the rank that has the most."""
+    return math.ceil(schedule.rows(ranks) / ranks)
+
+
+def report_text(plan: Plan, schedule: Schedule, steps: int | None) -> None:
+    available = plan.figures["available_tokens"]
+    if steps is None:
+        finding = f"{1000 * schedule.batch_tokens:,} tokens for every 1,000 steps"
+        if available:
+            finding += f"; the {available:,} there are last {available // schedule.batch_tokens:,} steps, then repeat"
+        return plan.report("Training text", finding, training_tokens=None, passes=None)
+    needed = steps * schedule.batch_tokens
+    passes = needed / available if available else None
+    finding = f"{needed:,} tokens for {steps:,} steps"
+    if passes is not None:
+        finding += f"; the {available:,} there are would be read {passes:.2f} times"
+    plan.report("Training text", finding, training_tokens=needed, passes=passes)
+
+
+def calibrates_on_the_clock(config: Config) -> bool:
+    return config.quant is not None and config.quant.reads_training_text
+
+
+def _size_artifact(plan: Plan, quant: Quantizer | None, parameters: int) -> None:
+    budget = min(CAP, quant.max_bytes) if quant and quant.max_bytes else CAP
+    bits = 8 * budget / parameters
+    finding = f"{8 * CAP / parameters:.2f} bits a weight under the cap of {CAP:,} bytes"
+    if budget < CAP:
+        finding += f", and {bits:.2f} under quant.max_bytes={budget}"
+    if quant is None:
+        finding += "; quant=none packs nothing"
+    plan.report("Size", finding, bits_per_weight=8 * CAP / parameters, budget_bytes=budget)
+
+    shortage = f"{parameters:,} parameters cannot fit {budget:,} bytes: that is {bits:.2f} bits a weight"
+    if bits < _FEWEST_BITS:
+        fix = "lower model.width or model.layers" if 8 * CAP / parameters < _FEWEST_BITS else "raise quant.max_bytes"
+        plan.problems.append(f"{shortage}, and no quantizer goes under {_FEWEST_BITS:g}; {fix}")
+    elif isinstance(quant, Recipe):
+        coarsest = min([quant.bits, *(rule["bits"] for rule in quant.rules.values() if rule.get("bits"))])
+        if 8 * CAP / parameters < _BEST_COMPRESSION * coarsest:
+            fix = "use quant=waterfill, or lower quant.bits or model.width"
+            plan.problems.append(f"{shortage}, and grids of {coarsest} bits do not compress so far; {fix}")
+
+
+def _size_step(plan: Plan, schedule: Schedule) -> None:
+    rows = rank_rows(schedule, plan.ranks)
+    micro_batches = math.ceil(rows / (schedule.micro_batch_tokens // schedule.window))
+    tokens = rows * schedule.window
+    finding = f"{schedule.batch_tokens:,} tokens; {tokens:,} a rank with nproc={plan.ranks}"
+    if micro_batches > 1:
+        finding += f", in {micro_batches} micro-batches"
+    if schedule.rows(plan.ranks) % plan.ranks:
+        finding += "; the windows do not divide evenly, so some ranks wait"
+    plan.report("A step", finding, tokens_per_step=schedule.batch_tokens, tokens_per_rank=tokens)
+
+
+def _clock_by_settings(config: Config) -> str:
+    seconds = config.train.seconds
+    if seconds is None:
+        return f"train.seconds is not set, so only measuring tells whether the steps fit {LIMIT} s"
+    if seconds > LIMIT:
+        return f"train.seconds={seconds:g} does NOT fit {LIMIT} s; a record needs less"
+    if not calibrates_on_the_clock(config):
+        return f"train.seconds={seconds:g} fits {LIMIT} s; no calibration reads training text"
+    if seconds == LIMIT:
+        return (
+            f"train.seconds={seconds:g} does NOT fit {LIMIT} s with calibration on training text; a record needs less"
+        )
+    return f"train.seconds={seconds:g} leaves {LIMIT - seconds:g} s of the {LIMIT} for calibration on training text"
