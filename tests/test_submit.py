@@ -1,19 +1,27 @@
 import ast
 import json
 import os
+import re
 import shutil
 import socket
 import statistics
 import subprocess
 import sys
+from importlib.metadata import requires
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import yaml
 from markdown_it import MarkdownIt
-from tiny import TINY, command, configured, result_of
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from tiny import TINY, VOCABULARY, command, configured, documents, result_of
 
 from pgolf.commands.submit import main
+from pgolf.data.shards import write_shards
+from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError
 from pgolf.quant.artifact import CAP
 from pgolf.registry import ROOT
@@ -22,6 +30,7 @@ from pgolf.submission.clocks import Clocks
 from pgolf.submission.code import needed_code
 from pgolf.submission.components import Registry
 from pgolf.submission.script import Script, build_script, check_alone
+from pgolf.submission.variables import with_variables
 
 TESTS = Path(__file__).parent
 QUICK = [*TINY, "train.steps=6", "quant=gptq_train", "quant.calibration.sequences=4", "eval=windows", "ttt=none"]
@@ -99,12 +108,113 @@ def test_the_script_repeats_a_seed_under_torchrun_without_pgolf(seeds, without_p
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     torchrun = "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"
-    done = without_pgolf(*torchrun, "train_gpt.py", SEED="2")
+    done = without_pgolf(*torchrun, "train_gpt.py", SEED="2", RUN_ID="again", VOCAB_SIZE=str(VOCABULARY))
     assert done.returncode == 0, done.stderr
     [again] = map(result_of, (tmp_path / "record/runs").iterdir())
     assert again["ranks"] == 2
     first, second = (result_of(seeds / arm)["val_bpb"] for arm in "01")
     assert first != pytest.approx(again["val_bpb"], abs=1e-3) == second
+    log = (tmp_path / "record/logs/again.txt").read_text("utf-8")
+    assert log.startswith((tmp_path / "record/train_gpt.py").read_text())
+    assert log.count("\nfinal_int8") == 1
+    assert log.endswith(f"roundtrip_exact val_loss:{again['val_loss']:.8f} val_bpb:{again['val_bpb']:.8f}\n")
+
+
+@pytest.fixture
+def organisers(record, tmp_path, monkeypatch):
+    """Runs the record's settings in this process, with variables. Returns the run folder and the log."""
+    config = unpacked((record / "train_gpt.py").read_bytes(), tmp_path / "source")["CONFIG"]
+    monkeypatch.chdir(tmp_path)
+
+    def script(*arguments, **variables):
+        with mock.patch.dict(os.environ, variables), mock.patch.object(sys, "argv", ["train_gpt.py", *arguments]):
+            entry.main(config, record / "train_gpt.py")
+        [run], [log] = Path("runs").iterdir(), Path("logs").iterdir()
+        return run, log.read_text("utf-8")
+
+    return script
+
+
+def test_the_script_reads_the_organisers_shards_and_logs_their_lines(record, organisers, tmp_path):
+    tokenizer, shards = Tokenizer.read(record / "tokenizer.model"), tmp_path / "set [1], $x: 'é'"
+    shards.mkdir()
+    train, val = (np.concatenate(list(tokenizer.encode(texts, 1))) for texts in (documents()[20:], documents()[:3]))
+    write_shards([train], shards, len(train) // 2 + 1, "fineweb_train_")
+    write_shards([val], shards, prefix="fineweb_val_")
+    run, log = organisers(DATA_PATH=shards.name, ITERATIONS="3", MAX_WALLCLOCK_SECONDS="0", TRAIN_SEQ_LEN="9")
+    result, code = result_of(run), (record / "train_gpt.py").stat().st_size
+    milliseconds, first = 1000 * result["train_seconds"], result["stages"][0]
+    assert {
+        "train_shards: 2",
+        f"val_tokens: {len(val) - 1}",
+        "total_docs:3",
+        f"step:3/3 val_loss:{first['val_loss']:.4f} val_bpb:{first['val_bpb']:.4f} train_time:{milliseconds:.0f}ms "
+        f"step_avg:{milliseconds / 3:.2f}ms",
+        f"Code size: {code} bytes",
+        f"Total submission size int8+zlib: {code + (run / 'model.pgolf').stat().st_size} bytes",
+    } <= set(log.splitlines())
+    assert (run / "run.log").read_text("utf-8") in log
+    assert "\nTRAIN_SEQ_LEN is set" in log
+    assert "stopping_early" not in log
+
+
+def test_the_scripts_clock_stops_it_early_and_a_partial_score_says_so(organisers):
+    run, log = organisers("eval.max_docs=1", ITERATIONS="99999", MAX_WALLCLOCK_SECONDS="0.1")
+    assert re.search(
+        rf"^stopping_early: wallclock_cap train_time:\d+ms step:{result_of(run)['steps']}/99999$", log, re.M
+    )
+    assert log.endswith("(partial: the first 1 of 12 documents)\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [
+        ("VOCAB_SIZE", "1024", f"VOCAB_SIZE=1024, but .* has {VOCABULARY}"),
+        ("DATA_PATH", ".", "DATA_PATH=. has no fineweb_train_"),
+        ("TOKENIZER_PATH", "missing.model", "missing.model"),
+        ("SEED", "one", "SEED=one is not a whole number"),
+        ("ITERATIONS", "-1", "ITERATIONS=-1 is not"),
+        ("MAX_WALLCLOCK_SECONDS", "nan", "MAX_WALLCLOCK_SECONDS=nan is not"),
+    ],
+)
+def test_mistaken_variables_are_refused(organisers, name, value, reason):
+    with pytest.raises(SystemExit, match=reason):
+        organisers(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("own", "cap", "steps", "seconds"),
+    [
+        (593, "", None, 593),
+        (593, "600", None, 593),
+        (60, "600", None, 600),
+        (593, "30", None, 30),
+        (593, "0", 20000, None),
+    ],
+)
+def test_the_wall_clock_keeps_a_records_room_for_calibration(own, cap, steps, seconds):
+    settings = configured("experiment=recurrent11", f"train.seconds={own}").plain
+    train = with_variables(settings, {"MAX_WALLCLOCK_SECONDS": cap}, Path())["train"]
+    assert (train["steps"], train["seconds"]) == (steps, seconds)
+
+
+def test_a_named_tokenizer_is_read_from_the_record_folder(tmp_path):
+    script = build_script(configured("data.tokenizer=/elsewhere/mine.model"), Registry([]))
+    settings = yaml.safe_load(unpacked(script.content, tmp_path)["CONFIG"])
+    assert b"elsewhere" not in script.content
+    assert with_variables(settings, {}, tmp_path)["data"]["tokenizer"] == str(tmp_path / "tokenizer.model")
+    assert with_variables(settings, {"TOKENIZER_PATH": "other"}, tmp_path)["data"]["tokenizer"] == "other"
+
+
+def test_the_requirements_leave_torch_and_what_it_needs_alone():
+    script = build_script(configured("experiment=recurrent11"), Registry([]))
+    ours = {canonicalize_name(line.name): line for line in map(Requirement, script.requirements)}
+    torchs = {"torch", "numpy", *(canonicalize_name(Requirement(line).name) for line in requires("torch"))}
+    assert not any(
+        ours[name].specifier for name in torchs & set(ours) - {"pyyaml"}
+    )  # which only an extra of torch's has
+    assert "triton" not in ours
+    assert ours["hydra-core"].specifier
 
 
 def test_the_scripts_settings_give_the_same_artifact_and_take_arguments(seeds, record, tmp_path, monkeypatch):
@@ -126,7 +236,8 @@ def test_the_scripts_settings_give_the_same_artifact_and_take_arguments(seeds, r
 
 def test_the_record_has_the_seeds_figures(seeds, record):
     files = {"README.md", "submission.json", "train_gpt.py", "requirements.txt", "train_seed1.log", "train_seed2.log"}
-    assert {path.name for path in record.iterdir()} == files
+    assert {path.name for path in record.iterdir()} == {*files, "tokenizer.model"}
+    assert (record / "tokenizer.model").read_bytes() == (seeds / "0/tokenizer.model").read_bytes()
     assert (record / "train_seed2.log").read_bytes() == (seeds / "1/run.log").read_bytes()
     results, submission = [result_of(seeds / arm) for arm in "01"], json.loads((record / "submission.json").read_text())
     scores, code = [result["val_bpb"] for result in results], (record / "train_gpt.py").stat().st_size

@@ -42,4 +42,5 @@ class Registry:
     def stored_by(self, config: Config) -> dict[str, str]:
         """The target in each file that is looked up when this run's artifact is read back."""
         names = [f"mixer/{mixer.component}.yaml" for mixer in config.model.mixers.values()]
-        return {name: self._files[name]["_target_"] for name in (*names, f"data/{config.data.component}.yaml")}
+        names += [f"data/{config.data.component}.yaml", "data/shards.yaml"]  # the second is for DATA_PATH
+        return {name: self._files[name]["_target_"] for name in names}

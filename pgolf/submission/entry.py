@@ -4,7 +4,9 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
+from contextlib import nullcontext
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -15,16 +17,27 @@ from pgolf.config import Job
 from pgolf.errors import UserError, require
 from pgolf.launching import run_job
 from pgolf.report.origin import Origin
+from pgolf.submission.review import logging_for_review
+from pgolf.submission.variables import with_variables
+
+_USAGE = """\
+usage: [VARIABLE=value ...] train_gpt.py [key=value ...]
+variables: RUN_ID, DATA_PATH, TOKENIZER_PATH, VOCAB_SIZE, SEED, ITERATIONS, MAX_WALLCLOCK_SECONDS, TRAIN_BATCH_TOKENS
+and TRAIN_LOG_EVERY
+"""
 
 
-def main(config: str) -> None:
-    arguments, seed = sys.argv[1:], [f"seed={os.environ['SEED']}"] if "SEED" in os.environ else []
+def main(config: str, script: Path | None = None) -> None:
+    """`script` is train_gpt.py, beside which its tokenizer lies."""
+    arguments, record = sys.argv[1:], script.parent if script else Path()
     settings = {"out": f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}", "resume": None} | yaml.safe_load(config)
     try:
         if {"-h", "--help"} & set(arguments):
-            print(f"usage: [SEED=N] train_gpt.py [key=value ...]\n\n{training_job(settings).build().yaml}")
-        else:
-            run_job(training_job(overridden(settings, seed + arguments)), "pgolf.pipeline:run", Origin())
+            return print(_USAGE, training_job(settings).build().yaml, sep="\n")
+        job = training_job(overridden(with_variables(settings, os.environ, record), arguments))
+        first_rank = os.environ.get("RANK", "0") == "0"
+        with logging_for_review(job, script.read_bytes()) if script and first_rank else nullcontext():
+            run_job(job, "pgolf.pipeline:run", Origin())
     except (UserError, OSError, ModuleNotFoundError, OmegaConfBaseException) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt as interruption:

@@ -8,8 +8,10 @@ import textwrap
 from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass
 from datetime import date
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
+from pgolf.loading import TOKENIZER
 from pgolf.quant.artifact import CAP
 from pgolf.report.names import printable
 from pgolf.report.text import escaped
@@ -44,7 +46,10 @@ class Record:
             "requirements.txt": "\n".join(self.script.requirements),
         }
         logs = {f"train_seed{seed.config.seed}.log": seed.log for seed in self.seeds}
-        return {name: f"{text}\n".encode() for name, text in texts.items()} | logs | {SCRIPT: self.script.content}
+        tokenizer = self.seeds[0].checkpoint.tokenizer
+        assert tokenizer
+        program = {SCRIPT: self.script.content, TOKENIZER: tokenizer.model}
+        return {name: f"{text}\n".encode() for name, text in texts.items()} | logs | program
 
     def summary(self) -> str:
         """Markdown that also reads well on a terminal."""
@@ -98,8 +103,10 @@ class Record:
     def _readme(self) -> str:
         author, github_id, name, blurb = map(_plain, self.credits)
         first = self.seeds[0]
+        vocab_size = first.checkpoint.model.architecture.vocab_size
         hardware = ", ".join(dict.fromkeys(f"{seed.ranks} × {_plain(seed.device)}" for seed in self.seeds))
         launcher = f"torchrun --standalone --nproc_per_node={first.ranks}"
+        variables = f"RUN_ID=seed{first.config.seed} SEED={first.config.seed}"
         blocks = [
             f"# {name}",
             " ".join(filter(None, [author and f"By {author}.", github_id and f"GitHub: {github_id}."])),
@@ -109,8 +116,12 @@ class Record:
             f"Run on {hardware}, and scored on {first.run.result.val_bytes:,} bytes of text.",
             _CLOCKS,
             "## Running it",
-            f"With Python {platform.python_version()}:",
-            _verbatim(f"pip install -r requirements.txt\nSEED={first.config.seed} {launcher} {SCRIPT}"),
+            f"It was packed with Python {platform.python_version()} and torch {version('torch')}, and needs torch "
+            "2.9.1 or later. `requirements.txt` leaves an installed torch as it is.",
+            _verbatim(f"pip install -r requirements.txt\n{variables} {launcher} {SCRIPT}"),
+            f"It writes `logs/RUN_ID.txt`. `DATA_PATH` names a folder of shards, which `{TOKENIZER}` or the file in "
+            f"`TOKENIZER_PATH` made. `VOCAB_SIZE`, if it is set, must be {vocab_size}. `ITERATIONS` and "
+            "`MAX_WALLCLOCK_SECONDS` shorten the run.",
             f"The settings are at the top of `{SCRIPT}`, and arguments such as `data.val=GLOB` or `out=FOLDER` replace "
             "them. Its first line says how to unpack the code, which pgolf wrote.",
         ]

@@ -4,6 +4,7 @@ import base64
 import json
 import lzma
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ import yaml
 
 from pgolf.config import Config
 from pgolf.errors import require
+from pgolf.loading import TOKENIZER
 from pgolf.runtime import Runtime
 from pgolf.submission.code import holds_libraries, needed_code
 from pgolf.submission.components import Registry, targets_in
@@ -45,10 +47,18 @@ if __name__ == "__main__":
         sys.path.insert(0, folder)
         from pgolf.submission.entry import main
 
-        main(CONFIG)
+        main(CONFIG, pathlib.Path(__file__).absolute())
 '''
 _ENTRIES = "pgolf.submission.entry.main", "pgolf.pipeline.run"
 _PLACE = {"nproc": 1, "cache": "${oc.env:XDG_CACHE_HOME,'~/.cache'}/pgolf", "logger": None}  # not the first machine's
+
+# The organisers' image has these. A version would make pip replace its torch, or what that or its Triton relies on.
+_IN_THE_IMAGE = re.compile(
+    r"torch|filelock|fsspec|jinja2|markupsafe|mpmath|networkx|setuptools|sympy|typing.extensions"
+    r"|numpy|huggingface.hub|datasets|kernels|tiktoken|tqdm",
+    re.IGNORECASE,
+)
+_WITH_TORCH = re.compile(r"(pytorch.)?triton|nvidia.*", re.IGNORECASE)  # which brings the builds that suit it
 
 
 class Script(NamedTuple):
@@ -59,6 +69,8 @@ class Script(NamedTuple):
 def build_script(config: Config, registry: Registry) -> Script:
     keys = {field.name for field in (*fields(Config), *fields(Runtime))}  # a user's own keys have been resolved
     settings = {key: value for key, value in config.plain.items() if key in keys} | _PLACE
+    if config.data.tokenizer:
+        settings["data"] = settings["data"] | {"tokenizer": TOKENIZER}  # the copy in the record folder
     stored, upstream = registry.stored_by(config), config.runtime.scan == "mamba_ssm"
     unused = ["wandb"] if upstream else ["wandb", "pgolf.kernels.scan.upstream"]
     code = needed_code([*_ENTRIES, *targets_in(settings), *stored.values()], without=unused)
@@ -68,7 +80,7 @@ def build_script(config: Config, registry: Registry) -> Script:
     content = _TEMPLATE.format(
         config=text.replace("\\", "\\\\").replace('"', '\\"'), code=base64.b85encode(packed).decode()
     )
-    return Script(content.encode(), _pinned(code.libraries | ({"mamba_ssm"} if upstream else set())))
+    return Script(content.encode(), _requirements(code.libraries | ({"mamba_ssm"} if upstream else set())))
 
 
 def check_alone(script: Script) -> None:
@@ -86,8 +98,12 @@ def check_alone(script: Script) -> None:
     )
 
 
-def _pinned(libraries: set[str]) -> list[str]:
-    """A build's label, such as +cu130, is not on PyPI."""
+def _requirements(libraries: set[str]) -> list[str]:
     providers = packages_distributions()
     names = {name for library in libraries for name in providers.get(library, [])}
-    return sorted((f"{name}=={version(name).partition('+')[0]}" for name in names), key=str.lower)
+    return sorted((_requirement(name) for name in names if not _WITH_TORCH.fullmatch(name)), key=str.lower)
+
+
+def _requirement(name: str) -> str:
+    """A build's label, such as +cu130, is not on PyPI."""
+    return name if _IN_THE_IMAGE.fullmatch(name) else f"{name}=={version(name).partition('+')[0]}"
