@@ -11,14 +11,22 @@ from pgolf.checkpoint import outline
 from pgolf.errors import UserError
 from pgolf.model.parts import map_state
 from pgolf.runtime import Runtime
-from pgolf.scoring.adapters import Adapters
+from pgolf.scoring.adapters import Adapters, Beside
 from pgolf.scoring.replay import Replay
 from pgolf.scoring.score import Validation
 from pgolf.scoring.scorer import Scorer
 
 CONTEXT = configured("eval=windows", "train.window=64").eval
 LORA = replace(
-    configured("ttt=lora_phased").ttt, documents=2, chunk=8, context=24, rank=4, lr=3e-3, prefix=3, global_block=32
+    configured("ttt=lora_phased").ttt,
+    documents=2,
+    chunk=8,
+    context=24,
+    rank=4,
+    lr=3e-3,
+    prefix=3,
+    global_block=32,
+    queues=1,
 )
 LENGTHS = [20, 50, 9, 33, 41]  # batches: [50], [41, 33], [20, 9]
 both_variants = pytest.mark.parametrize("lora", [LORA, replace(LORA, keep_keys=True)], ids=["rerun", "kept"])
@@ -36,8 +44,28 @@ def by_document(model, text, lora):
     return nats.tensor_split(text.document_starts[1:].tolist())
 
 
+def factors(adapters, block, row):
+    """A and B, each by its place."""
+    beside, (groups, columns) = Beside(adapters.beside.rank, 1.0), adapters.blocks[block]
+    beside.open(groups, adapters.weights[row, None, columns].clone())
+    downs = {}
+    for group in groups:
+        downs |= zip(group.places, beside.down[group.source][0].T.split(beside.rank), strict=True)
+    return downs, {place: up[0].T for place, up in beside.up.items()}
+
+
+def places(model, *chosen):
+    blocks = Adapters(outline(configured(f"model={model}").model), 1, 96, 1.5, *chosen).blocks
+    return [[place for group in block.groups for place in group.places] for block in blocks]
+
+
 def test_the_published_model_has_five_adapters_a_visit_and_one_for_the_head():
-    assert len(Adapters(outline(configured("model=recurrent11").model), 1, 96, 1.5).up) == 17 * 5 + 1
+    assert list(map(len, places("recurrent11"))) == [5] * 17 + [1]
+
+
+def test_adapters_can_be_chosen_but_other_mixers_keep_theirs():
+    assert places("recurrent11", ["v", "mlp"]) == [["mixer.value", "mlp"]] * 17 + [[]]
+    assert {tuple(block) for block in places("hybrid7", ["head"])} == {("mixer.project",), (), ("head",)}
 
 
 def test_documents_run_longest_first_in_chunks_with_their_context():
@@ -50,10 +78,8 @@ def test_one_document_follows_the_specification():
     """With the adapters merged into the weights, as far as they can be, and written out where not."""
     model, text = random_model(*LOOPED, "model.layers=A", "model.loop=null", "model.lanes_from=null"), text_of([20])
     scorer = Scorer(model, text, CONTEXT, LORA, CPU)
-    downs = {
-        place: down[0].detach().clone().requires_grad_() for (place, _), down in scorer.learner.adapters.down.items()
-    }
-    ups = {place: torch.zeros_like(up[0], requires_grad=True) for (place, _), up in scorer.learner.adapters.up.items()}
+    visit, head = (factors(scorer.learner.adapters, block, 0) for block in (0, 1))
+    downs, ups = ({place: f.clone().requires_grad_() for place, f in (visit[i] | head[i]).items()} for i in (0, 1))
     adam = torch.optim.AdamW([*downs.values(), *ups.values()], LORA.lr, (0.0, 0.999), 1e-10, 1.0)
     layer, tokens, expected = model.layers[0], torch.from_numpy(text.tokens.astype(np.int64))[None], []
 
@@ -62,11 +88,13 @@ def test_one_document_follows_the_specification():
 
     for end in (8, 16, 20):
         change = {place: 144 / 4 * ups[place] @ downs[place] for place in ups}
-        merged = {f"{m}.weight": getattr(layer.mixer, m).weight + change[f"0.{m}"] for m in ("query", "key", "value")}
+        merged = {
+            f"{m}.weight": getattr(layer.mixer, m).weight + change[f"mixer.{m}"] for m in ("query", "key", "value")
+        }
         x = layer.mix.sum(0) * model._inlet(tokens[:, :end], None, None)[0]
         y = torch.func.functional_call(layer.mixer, merged, (norm(x), None, None))[0]
-        x = x + layer.mixer_scale * (layer.mixer.out(y) + norm(x) @ change["0.mixer"].T)
-        x = x + layer.feed(x) + layer.mlp_scale * (norm(x) @ change["0.mlp"].T)
+        x = x + layer.mixer_scale * (layer.mixer.out(y) + norm(x) @ change["mixer.out"].T)
+        x = x + layer.feed(x) + layer.mlp_scale * (norm(x) @ change["mlp"].T)
         logits = 30 * torch.tanh(norm(x) @ (model.embed.weight + change["head"]).T / 30)
         nats = torch.nn.functional.cross_entropy(logits[0], tokens[0, 1 : end + 1], reduction="none")
         expected.append(nats[8 * len(expected) :])
@@ -104,10 +132,10 @@ def test_only_the_warm_start_links_documents(lora):
 def test_a_row_that_has_ended_still_decays():
     lora = replace(LORA, documents=2, phases=0, lr=0.1)
     scorer = Scorer(random_model(*LOOPED), text_of([3, 4, 5, 40]), CONTEXT, lora, CPU)
-    before = scorer.learner.adapters.down["head", 0][1].clone()
+    before = factors(scorer.learner.adapters, -1, 1)[0]["head"]
     for _ in range(5):  # the document of 40 takes four steps, and that of 5 learns nothing
         scorer.step()
-    torch.testing.assert_close(scorer.learner.adapters.down["head", 0][1], 0.9**4 * before)
+    torch.testing.assert_close(factors(scorer.learner.adapters, -1, 1)[0]["head"], 0.9**4 * before)
 
 
 @pytest.mark.parametrize("settings", [LOOPED, ()], ids=["looped", "hybrid"])
@@ -163,8 +191,8 @@ def test_a_saved_state_replays_exactly(lora):
 
 
 def _score_both():
-    model, text = random_model(*LOOPED), text_of(LENGTHS)
-    return [Scorer(model, text, CONTEXT, replace(LORA, keep_keys=keep), CPU).run() for keep in (False, True)]
+    model, text = random_model(*LOOPED), text_of([*LENGTHS, *range(5, 19)])
+    return [Scorer(model, text, CONTEXT, replace(LORA, keep_keys=keep, queues=4), CPU).run() for keep in (False, True)]
 
 
 def test_three_ranks_match_one(tmp_path):

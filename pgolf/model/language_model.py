@@ -1,6 +1,7 @@
 """The model: an embedding, layers joined by U-Net skips, and the same embedding as a capped head."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from pgolf.kernels.mlp import load_mlp
 from pgolf.kernels.norm import normalise
 from pgolf.model.architecture import Architecture
 from pgolf.model.inlet import InletState, Segments, Smear, positions_in_documents
-from pgolf.model.layer import MLP, Lanes, Layer
+from pgolf.model.layer import MLP, Lanes, Layer, add_skip
 from pgolf.model.parts import Matrix, Mixer, State
 from pgolf.runtime import Runtime
 
@@ -37,6 +38,7 @@ class LanguageModel(nn.Module):
         self.lanes = None if architecture.lanes_from is None else Lanes(len(self.layers))
         self.head: nn.Parameter | None = None  # a working copy's own head, where it must differ from the embedding
         self.loss, self.flash = plain_loss, False
+        self.add_skip: Callable[..., Tensor] = add_skip
         if not self.embed.weight.is_meta:
             self._initialise()
 
@@ -52,17 +54,12 @@ class LanguageModel(nn.Module):
         encoders = len(self.visits) // 2
         stack: list[Tensor] = []
         for visit, index in enumerate(self.visits):
-            layer = self.layers[index]
             if second is None and index == self.architecture.lanes_from:
                 second = x
             if visit >= encoders and stack:
                 x = self._skip(visit - encoders, x, stack.pop())
-            mixer_input, mixed, layer_state = layer.attend(x, embedded, segments, before[visit])
-            if self.lanes is None or second is None:
-                x = mixer_input + mixed
-                x = x + layer.feed(x)
-            else:
-                x, second = self.lanes(index, (x, second), mixed, layer.feed(second))
+            shares = None if self.lanes is None or second is None else self.lanes.shares(index)
+            x, second, layer_state = self.layers[index](x, second, embedded, segments, before[visit], shares)
             after.append(layer_state)
             if visit < encoders:
                 stack.append(x)
@@ -149,10 +146,8 @@ class LanguageModel(nn.Module):
     def _skip(self, row: int, x: Tensor, encoded: Tensor) -> Tensor:
         if self.architecture.skips is not None and row >= self.architecture.skips:
             return x
-        if self.skip_gates is None:
-            return torch.addcmul(x, self.skip_weights[row].to(x.dtype), encoded)
-        gate = self.skip_gates[row].sigmoid()
-        return torch.addcmul(gate.to(x.dtype) * x, ((1 - gate) * self.skip_weights[row]).to(x.dtype), encoded)
+        gate = None if self.skip_gates is None else self.skip_gates[row]
+        return self.add_skip(x, encoded, self.skip_weights[row], gate)
 
     def _initialise(self) -> None:
         for matrix in self.matrices().values():

@@ -35,6 +35,25 @@ class Layer(nn.Module):
         self.mlp = MLP(width, round(architecture.mlp_expand * width), architecture.mlp_slope)
         self.mlp_scale = nn.Parameter(torch.ones(width))
 
+    def forward(
+        self,
+        x: Tensor,
+        second: Tensor | None,
+        embedded: Tensor,
+        segments: Segments | None,
+        state: LayerState,
+        shares: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None, LayerState]:
+        """Both residual lanes after this layer, and the mixer's state. A `second` lane comes with its `shares`."""
+        mixer_input, mixed, state = self.attend(x, embedded, segments, state)
+        if second is None or shares is None:
+            x = mixer_input + mixed
+            return x + self.feed(x), None, state
+        fed = self.feed(second)
+        keep, of_mixer, of_mlp = shares
+        x = keep[0] * x + of_mixer[0] * mixed + of_mlp[0] * fed
+        return x, keep[1] * second + of_mixer[1] * mixed + of_mlp[1] * fed, state
+
     def attend(
         self, x: Tensor, embedded: Tensor, segments: Segments | None, state: LayerState
     ) -> tuple[Tensor, Tensor, LayerState]:
@@ -57,6 +76,14 @@ class Lanes(nn.Module):
         self.keep = nn.Parameter(torch.full([layers, 2], 1.1))
         self.post = nn.Parameter(torch.ones(layers, 2, 2))  # layer, mixer or MLP, lane
 
-    def forward(self, layer: int, lanes: tuple[Tensor, Tensor], mixed: Tensor, fed: Tensor) -> list[Tensor]:
-        weights = zip(lanes, self.keep[layer], *self.post[layer], strict=True)
-        return [keep * lane + of_mixer * mixed + of_mlp * fed for lane, keep, of_mixer, of_mlp in weights]
+    def shares(self, layer: int) -> Tensor:
+        """What each lane takes of itself, of the mixer and of the MLP: (3, lanes)."""
+        return torch.cat([self.keep[layer][None], self.post[layer]])
+
+
+def add_skip(x: Tensor, encoded: Tensor, weight: Tensor, gate: Tensor | None) -> Tensor:
+    """A U-Net skip: `encoded` is an earlier layer's output."""
+    if gate is None:
+        return torch.addcmul(x, weight.to(x.dtype), encoded)
+    gate = gate.sigmoid()
+    return torch.addcmul(gate.to(x.dtype) * x, ((1 - gate) * weight).to(x.dtype), encoded)

@@ -1,58 +1,122 @@
 """Low-rank adapters, a set for each row of a batch, attached to a model from outside by hooks."""
 
 import math
-from collections import Counter
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from pgolf.kernels.rmsprop import load_rmsprop
+from pgolf.model.attention import AttentionMixer
 from pgolf.model.language_model import LanguageModel
+from pgolf.model.layer import Layer
 from pgolf.model.parts import Matrix
 
 HEAD = "head"
+PLACES = {"q": "mixer.query", "k": "mixer.key", "v": "mixer.value", "o": "mixer.out", "mlp": "mlp", "head": HEAD}
 
-Place = tuple[str, int]  # a name, and which visit to it
+
+class Group(NamedTuple):
+    """Adapters that read the same input, so that one product serves all their A."""
+
+    source: str  # the module whose input that is
+    inputs: int
+    places: tuple[str, ...]  # the modules whose outputs they are added to
+    outputs: tuple[int, ...]
+
+    def shapes(self, rank: int) -> list[tuple[int, int]]:
+        """Of every Aᵀ side by side, and then of each Bᵀ."""
+        return [(self.inputs, rank * len(self.places)), *((rank, outputs) for outputs in self.outputs)]
+
+
+class Block(NamedTuple):
+    """The adapters of one visit to a layer, or the head's."""
+
+    groups: tuple[Group, ...]
+    columns: slice  # of a row's adapters, which lie end to end
+
+
+class Beside:
+    """The adapters of the visit under way. Nothing here tells layers apart, so one compiled graph serves them all."""
+
+    def __init__(self, rank: int, scale: float) -> None:
+        self.rank, self.scale = rank, scale
+        self.close()
+
+    def open(self, groups: tuple[Group, ...], flat: Tensor) -> None:
+        shapes = [shape for group in groups for shape in group.shapes(self.rank)]
+        parts = flat.split([rows * columns for rows, columns in shapes], 1)
+        factors = [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
+        self.close()
+        for group in groups:
+            self.down[group.source] = factors.pop(0)
+            for place in group.places:
+                self.up[place] = factors.pop(0)
+
+    def close(self) -> None:
+        self.down: dict[str, Tensor] = {}
+        self.up: dict[str, Tensor] = {}
+        self.narrow: dict[str, Tensor] = {}
+
+    def read(self, group: Group, z: Tensor) -> None:
+        narrow = z @ self.down[group.source] * self.scale
+        for place, part in zip(group.places, narrow.split(self.rank, -1), strict=True):
+            self.narrow[place] = part
+
+    def correction(self, place: str) -> Tensor:
+        return self.narrow[place] @ self.up[place]
+
+
+def run_layer(layer: Layer, beside: Beside, groups: tuple[Group, ...], flat: Tensor, *inputs: Any) -> tuple:
+    beside.open(groups, flat)
+    outputs = Layer.forward(layer, *inputs)
+    beside.close()
+    return outputs
 
 
 class Adapters:
     """Each adds `scale` · BAz. Every visit to a layer has its own, and so has the head.
 
-    Within a layer there is one beside each matrix that reads the mixer's input, one beside the whole mixer, and one
-    beside the whole MLP. `model` gets the hooks, and keeps them.
-
-    A row's adapters lie end to end, every A and then every B, so that the first rows are updated in one pass.
+    Within a layer there is one beside each matrix inside the mixer, one beside the whole mixer, and one beside the
+    whole MLP. `chosen` has keys of PLACES; it cannot leave out the matrices of a mixer other than attention.
+    `model` gets the hooks, and keeps them.
     """
 
-    def __init__(self, model: LanguageModel, rows: int, rank: int, scale: float) -> None:
-        self.scale, self.first_row = scale, 0  # of those that are running
-        self._visits: Counter[str] = Counter()
-        places, embedding = self._attach(model), model.embed.weight
-        shapes = [(rank, inputs) for inputs, _ in places.values()] + [(outputs, rank) for _, outputs in places.values()]
-        sizes = list(map(math.prod, shapes))
-        self._downs_end = sum(sizes[: len(places)])
-        self.weights, self.squares = (embedding.new_zeros(rows, sum(sizes), dtype=torch.float32) for _ in range(2))
-        self._cast, self._gradients = (embedding.new_zeros(rows, sum(sizes)) for _ in range(2))
-
-        def factors(flat: Tensor) -> list[dict[Place, Tensor]]:
-            parts = [part.unflatten(1, shape) for part, shape in zip(flat.split(sizes, 1), shapes, strict=True)]
-            return [dict(zip(places, half, strict=True)) for half in (parts[: len(places)], parts[len(places) :])]
-
-        self.down, self.up = factors(self._cast)  # A and B
-        self._d_down, self._d_up = factors(self._gradients)
-        self._bounds = torch.cat([self.weights.new_full([rank * size], size**-0.5) for size, _ in places.values()])
+    def __init__(
+        self, model: LanguageModel, rows: int, rank: int, scale: float, chosen: Collection[str] = tuple(PLACES)
+    ) -> None:
+        self.first_row = 0  # of those that are running
+        self.run_layer: Callable[..., tuple] = run_layer
+        self.beside, self._visit = Beside(rank, scale), 0
+        embedding, wanted = model.embed.weight, {PLACES[name] for name in chosen}
+        tokens, width = embedding.shape
+        by_layer = [self._attach(layer, width, wanted) for layer in model.layers]
+        model.register_forward_pre_hook(self._rewind)
+        head = (Group(HEAD, width, (HEAD,), (tokens,)),) if HEAD in wanted else ()
+        self.blocks: list[Block] = []
+        bounds, end = [embedding.new_zeros(0, dtype=torch.float32)], 0
+        for groups in (*(by_layer[index] for index in model.visits), head):
+            start = end
+            for group in groups:
+                down, *ups = map(math.prod, group.shapes(rank))
+                bounds += [bounds[0].new_full([down], group.inputs**-0.5), bounds[0].new_zeros(sum(ups))]
+                end += down + sum(ups)
+            self.blocks.append(Block(groups, slice(start, end)))
+        self._bounds = torch.cat(bounds)  # of a weight as it is drawn: 0 in B
+        self.weights, self.squares = (self._bounds.new_zeros(rows, end) for _ in range(2))
+        self._cast, self.gradients = (embedding.new_zeros(rows, end) for _ in range(2))
         self._rmsprop = load_rmsprop(embedding.device)
 
     def randomise(self, seeds: list[int]) -> None:
-        """Draw A afresh, each row from its own seed."""
-        for downs, seed in zip(self.weights[:, : self._downs_end], seeds, strict=True):
-            downs.uniform_(-1, 1, generator=torch.Generator(downs.device).manual_seed(seed)).mul_(self._bounds)
+        """Draw A afresh in the first rows, each from its own seed."""
+        for row, seed in zip(self.weights, seeds, strict=False):
+            row.uniform_(-1, 1, generator=torch.Generator(row.device).manual_seed(seed)).mul_(self._bounds)
 
     def restart(self) -> None:
         """Zero B and the optimizer's memory."""
-        self.weights[:, self._downs_end :] = 0
+        self.weights.masked_fill_(self._bounds == 0, 0)
         self.squares.zero_()
         self.refresh()
 
@@ -61,66 +125,75 @@ class Adapters:
 
     def step(self, rows: int, lr: float, beta2: float, keep: float, step: int) -> None:
         """Update the first `rows`, from the last backward pass through each."""
-        flat = self.weights, self.squares, self._gradients, self._cast
-        if rows:
-            self._rmsprop(*(tensor[:rows] for tensor in flat), lr, beta2, keep, step)
+        flat = self.weights, self.squares, self.gradients, self._cast
+        self._rmsprop(*(tensor[:rows] for tensor in flat), lr, beta2, keep, step)
 
-    def apply(self, name: str, visit: int, z: Tensor) -> Tensor:
-        rows = slice(self.first_row, self.first_row + len(z))
-        factors = [factor[name, visit][rows] for factor in (self.down, self.up, self._d_down, self._d_up)]
-        # The model's weights are frozen, so nothing before the first adapter asks for a backward pass.
-        return _LowRank.apply(z if z.requires_grad else z.detach().requires_grad_(), factors, self.scale)
+    def add_to_head(self, logits: Tensor, hidden: Tensor) -> Tensor:
+        head, beside = self.blocks[-1], self.beside
+        if not head.groups:
+            return logits
+        beside.open(head.groups, self._running(head, len(hidden)))
+        beside.read(head.groups[0], hidden)
+        logits = logits + beside.correction(HEAD)
+        beside.close()
+        return logits
 
-    def _attach(self, model: LanguageModel) -> dict[Place, tuple[int, int]]:
-        """Returns each adapter's inputs and outputs."""
-        tokens, width = model.embed.weight.shape
-        places = {(HEAD, 0): (width, tokens)}
-        model.register_forward_pre_hook(lambda *_: self._visits.clear())
-        for index, layer in enumerate(model.layers):
-            sizes = {}
-            for name, matrix in layer.mixer.named_modules():
-                if isinstance(matrix, Matrix) and matrix is not layer.mixer.out:
-                    sizes[f"{index}.{name}"] = matrix.in_features, matrix.out_features
-                    matrix.register_forward_hook(partial(self._beside_matrix, f"{index}.{name}"))
-            sizes |= dict.fromkeys([f"{index}.mixer", f"{index}.mlp"], (width, width))
-            layer.mixer.register_forward_pre_hook(self._remember_input)
-            layer.mixer.out.register_forward_hook(partial(self._beside_mixer, f"{index}.mixer"))
-            layer.mlp.register_forward_hook(partial(self._beside_mlp, f"{index}.mlp"))
-            places |= {(name, visit): sizes[name] for name in sizes for visit in range(model.visits.count(index))}
-        return places
+    def _running(self, block: Block, rows: int) -> Tensor:
+        part = slice(self.first_row, self.first_row + rows), block.columns
+        return _WithGradientIn.apply(self._cast[part].detach().requires_grad_(), self.gradients[part])
 
-    def _next(self, name: str, z: Tensor) -> Tensor:
-        self._visits[name] += 1
-        return self.apply(name, self._visits[name] - 1, z)
+    def _attach(self, layer: Layer, width: int, wanted: set[str]) -> tuple[Group, ...]:
+        inside = {
+            name: matrix
+            for name, matrix in layer.mixer.named_modules(prefix="mixer")
+            if isinstance(matrix, Matrix) and matrix is not layer.mixer.out
+        }
+        groups, outputs = [], {"mixer.out": width}
+        if type(layer.mixer) is AttentionMixer:
+            outputs = {name: matrix.out_features for name, matrix in inside.items()} | outputs
+        else:  # whose matrices may read anything
+            groups = [Group(name, m.in_features, (name,), (m.out_features,)) for name, m in inside.items()]
+        if places := tuple(place for place in outputs if place in wanted):
+            groups.append(Group("mixer", width, places, tuple(outputs[place] for place in places)))
+        if "mlp" in wanted:
+            groups.append(Group("mlp", width, ("mlp",), (width,)))
+        for group in groups:
+            layer.get_submodule(group.source).register_forward_pre_hook(partial(_read, self.beside, group))
+            for place in group.places:
+                layer.get_submodule(place).register_forward_hook(partial(_add, self.beside, place))
+        layer.forward = partial(self._visit_layer, layer)  # type: ignore[method-assign]
+        return tuple(groups)
 
-    def _remember_input(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self._mixer_input = inputs[0]
+    def _rewind(self, *_: object) -> None:
+        self._visit = 0
 
-    def _beside_matrix(self, name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return output + self._next(name, inputs[0])
-
-    def _beside_mixer(self, name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return torch.addcmul(output, inputs[1].to(output.dtype), self._next(name, self._mixer_input))
-
-    def _beside_mlp(self, name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return torch.addcmul(output, inputs[1].to(output.dtype), self._next(name, inputs[0]))
+    def _visit_layer(self, layer: Layer, x: Tensor, *inputs: Any) -> tuple:
+        block = self.blocks[self._visit]
+        self._visit += 1
+        if not block.groups:
+            return Layer.forward(layer, x, *inputs)
+        return self.run_layer(layer, self.beside, block.groups, self._running(block, len(x)), x, *inputs)
 
 
-class _LowRank(torch.autograd.Function):
-    """Writes the gradients of A and B straight into their places: autograd would copy them three times."""
+def _read(beside: Beside, group: Group, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    beside.read(group, inputs[0])
+
+
+def _add(beside: Beside, place: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    if len(inputs) == 1:
+        return output + beside.correction(place)
+    return torch.addcmul(output, inputs[1].to(output.dtype), beside.correction(place))  # the layer's scale
+
+
+class _WithGradientIn(torch.autograd.Function):
+    """Leaves the gradient in a place of its own, so that one pass updates all adapters, and a CUDA graph can too."""
 
     @staticmethod
-    def forward(ctx: Any, z: Tensor, factors: list[Tensor], scale: float) -> Tensor:
-        down, up, *_ = ctx.factors = factors
-        narrow = z @ down.mT * scale
-        ctx.save_for_backward(z, narrow)
-        ctx.scale = scale
-        return narrow @ up.mT
+    def forward(ctx: Any, weights: Tensor, place: Tensor) -> Tensor:
+        ctx.place = place
+        return weights.detach()
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None, None]:
-        (z, narrow), (down, up, d_down, d_up) = ctx.saved_tensors, ctx.factors
-        d_narrow = d_y @ up * ctx.scale
-        torch.bmm(d_y.mT, narrow, out=d_up)
-        torch.bmm(d_narrow.mT, z, out=d_down)
-        return d_narrow @ down, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        ctx.place.copy_(gradient)
+        return None, None

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pgolf import ranks
@@ -18,14 +18,18 @@ from pgolf.errors import require
 from pgolf.kernels.loss import capped_cross_entropy
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import State
-from pgolf.model.working_copy import WorkingCopy
 from pgolf.runtime import Runtime
-from pgolf.scoring.adapters import HEAD, Adapters
+from pgolf.scoring.adapters import PLACES, Adapters
+from pgolf.scoring.compiled_layers import SMALLEST, can_compile, compile_layers
 from pgolf.scoring.contexts import Context, Window, Windows
+from pgolf.scoring.global_phase import GlobalPhase
 from pgolf.scoring.learner import Adaptation, Learner
+from pgolf.scoring.queues import Batch, in_batches, in_order
 from pgolf.scoring.replay import Replay
 from pgolf.scoring.score import Validation
 from pgolf.settings import Count, Decay, Natural, NonNegative, Positive
+
+_WORTH_COMPILING = 60.0  # seconds of compiled work, which is about what compiling takes and what it then saves
 
 
 @dataclass(frozen=True)
@@ -43,77 +47,133 @@ class PhasedLora(Adaptation):
     prefix: Natural  # documents that the last phase trains on
     global_lr: NonNegative
     global_block: Count
-    global_row: Count | None = None
-    adapters: list[str] = field(default_factory=lambda: ["q", "k", "v", "o", "mlp", "head"])
-    short_chunks: list[list[Count]] = field(default_factory=list)
+    global_row: Count | None = None  # a block is cut into whole rows of this many targets; None: all of it is read
+    adapters: list[str] = field(default_factory=lambda: list(PLACES))
+    short_chunks: list[list[Count]] = field(default_factory=list)  # [tokens of a batch's longest document, chunk]
     queues: Count = 8
 
     def check(self) -> None:
-        require(self.chunk <= self.context, f"chunk={self.chunk} must not exceed context={self.context}")
+        require(all(len(pair) == 2 for pair in self.short_chunks), "short_chunks must be pairs, [tokens, chunk]")
+        for chunk in (self.chunk, *(chunk for _, chunk in self.short_chunks)):
+            require(chunk <= self.context, f"chunk={chunk} must not exceed context={self.context}")
+        known = self.adapters and set(self.adapters) <= set(PLACES)
+        require(known, f"adapters={self.adapters} must be one or more of {', '.join(PLACES)}")
+        row, block = self.global_row or 1, self.global_block
+        require(row <= block, f"global_row={row} must not exceed global_block={block}")
 
     def check_with(self, model: LanguageModel, context: Context) -> None:
         require(type(context) is Windows, "LoRA TTT gives each document a context of its own; use eval=windows")
 
     def start(self, model: LanguageModel, text: Validation, context: Context, runtime: Runtime) -> Learner:
-        return _LoraLearner(self, model, text, context, runtime)
+        return LoraLearner(self, model, text, context, runtime)
+
+    def batches(self, text: Validation) -> list[Batch]:
+        """In the order that one rank alone would run them."""
+        bounds = [*text.document_starts.tolist(), len(text.target_bytes)]
+        batches = []
+        for documents in in_batches([range(*pair) for pair in pairwise(bounds)], self.documents):
+            chunks = self.windows(documents)
+            batches.append(Batch(documents, chunks, sum(map(self.cost, chunks))))
+        prefixes = [self.prefix * phase // self.phases for phase in range(1, self.phases + 1)]
+        return in_order(batches, self.queues, prefixes)
 
     def windows(self, batch: list[range]) -> list[list[Window]]:
         """The chunks of a batch of documents, which come longest first: those still running are its first rows."""
+        longest = len(batch[0])
+        size = next((chunk for tokens, chunk in sorted(self.short_chunks) if longest < tokens), self.chunk)
 
         def window(row: int, document: range, offset: int) -> Window:
-            first, end = document.start + offset, min(document.start + offset + self.chunk, document.stop)
+            first, end = document.start + offset, min(document.start + offset + size, document.stop)
             start = first if self.keep_keys else max(document.start, end - self.context)
-            return Window(row, start, first, end, continues=end < document.stop)
+            return Window(row, start, first, end, end < document.stop)
 
-        offsets = range(0, len(batch[0]), self.chunk)
+        offsets = range(0, longest, size)
         return [[window(*row, offset) for row in enumerate(batch) if offset < len(row[1])] for offset in offsets]
 
+    def cost(self, chunk: list[Window]) -> float:
+        """Roughly the seconds that recurrent11 takes for a chunk on an H100. It only has to balance the queues."""
+        rows, length = len(chunk), chunk[0].end - chunk[0].start
+        if self.keep_keys:
+            seconds = 8e-3 + 2.5e-4 * rows
+        else:
+            launching, computing = 30e-3, rows * (1e-4 + length * (0.9e-6 + 2.3e-10 * length))
+            seconds = math.pow(launching**4 + computing**4, 1 / 4)  # the two overlap: a smooth maximum
+        return seconds if chunk[0].continues else 0.4 * seconds  # the last has no backward pass
 
-class _LoraLearner(Learner):
+    def global_phase(self, master: LanguageModel, context: Context, runtime: Runtime) -> GlobalPhase:
+        unused = self.global_block % (self.global_row or 1)
+        return GlobalPhase(master, runtime, self.global_block - unused, self.global_row or context.window)
+
+
+class LoraLearner(Learner):
     remembers = True
-    compiles = False  # nearly every batch has a shape of its own
+    compiles = False  # not as a whole: nearly every step has a shape of its own
 
     def __init__(
         self, settings: PhasedLora, model: LanguageModel, text: Validation, context: Context, runtime: Runtime
     ):
         self.settings, self.text, self.runtime = settings, text, runtime
-        bounds = [*text.document_starts.tolist(), len(text.target_bytes)]
-        self.rising = sorted((range(*pair) for pair in pairwise(bounds)), key=len)
-        batches = [
-            self.rising[i : i + settings.documents][::-1] for i in range(0, len(self.rising), settings.documents)
-        ]
-        batches.sort(key=lambda batch: -len(batch[0]))
-        chunks: list[list[Window]] = []
-        self.finished: dict[int, list[range]] = {}  # by the last chunk of each batch
-        for batch in batches:
-            chunks += settings.windows(batch)
-            self.finished[len(chunks) - 1] = batch
+        self.batches = settings.batches(text)
+        # For each chunk, its batch's number and its step within that batch, from 1.
+        self.steps = [(n, step + 1) for n, batch in enumerate(self.batches) for step in range(len(batch.chunks))]
+        chunks = [chunk for batch in self.batches for chunk in batch.chunks]
         super().__init__(model.for_runtime(runtime).requires_grad_(False), context, chunks)
         self.master = copy.deepcopy(model)
-        self.lanes = range(ranks.rank(), len(max(batches, key=len)), ranks.count())
-        self.adapters = Adapters(self.model, len(self.lanes), settings.rank, settings.alpha / settings.rank)
+        self.rank, self.ranks = ranks.rank(), ranks.count()
+        self.rows = max(map(len, chunks))
+        scale = settings.alpha / settings.rank
+        # The spare row pads a last one that runs alone.
+        self.adapters = Adapters(self.model, self.rows + 1, settings.rank, scale, settings.adapters)
         self.keep = 1 - settings.lr * settings.weight_decay  # of an adapter, at each step
         self.replay = None
-        one_batch = len(self.lanes) <= (context.batch or runtime.rows(settings.chunk))
-        if settings.keep_keys and runtime.cuda and runtime.compile is not False and one_batch:
+        one_shape = self.rows <= (context.batch or runtime.rows(settings.chunk)) and not settings.short_chunks
+        if settings.keep_keys and runtime.cuda and runtime.compile is not False and one_shape:
             with suppress(NotImplementedError):  # a mixer with no state of fixed shape
-                self.replay = Replay(self.model, len(self.lanes), settings.chunk, settings.context)
-        self._restart(seed=0)
+                self.replay = Replay(self.model, self.rows, settings.chunk, settings.context)
+        repays = runtime.compile is True or sum(batch.cost for batch in self.batches) > _WORTH_COMPILING
+        self.compiled = runtime.compiled and repays and not settings.keep_keys and can_compile(model)
+        if self.compiled:
+            compile_layers(self.model, self.adapters)
+        self._begin(0)
+
+    def share(self, chunk: int) -> list[Window]:
+        return self.chunks[chunk] if self._is_mine(self.steps[chunk][0]) else []
+
+    def warm_up(self) -> None:
+        settings, shapes = self.settings, []
+        if self.replay:
+            shapes = [(rows, settings.chunk) for rows in self.replay.sizes]
+        elif self.compiled:  # the compiler tunes for the first shape; Triton also tells multiples of 16 from the rest
+            rows = min(self.rows, self.context.batch or self.runtime.rows(settings.context))
+            shapes = [(rows, settings.context), (rows, settings.chunk), (min(3, rows), (settings.chunk - 1) | 1)]
+        for shape in shapes:
+            tokens = torch.randint(self.model.embed.num_embeddings, shape, generator=torch.Generator().manual_seed(0))
+            tokens = tokens.to(self.runtime.torch_device)
+            with torch.enable_grad():
+                hidden, _ = self.read([Window(0, 0, 0, shape[1])], tokens, None)
+                self.nats(hidden[:, -settings.chunk :], tokens[:, -settings.chunk :]).sum().backward()
 
     def learns_from(self, chunk: int) -> bool:
-        return chunk not in self.finished and self.settings.lr > 0
+        return self.chunks[chunk][0].continues and self.settings.lr > 0
 
     def read(self, batch: list[Window], tokens: Tensor, state: State | None) -> tuple[Tensor, State | None]:
-        self.adapters.first_row = self.lanes.index(batch[0].lane)
+        span, self.adapters.first_row = self.settings.context, batch[0].lane
         if self.replay:
             return self.replay(tokens, state)
-        if not self.settings.keep_keys:
-            return self.model(tokens)[0], None
-        hidden, state = self.model(tokens, state, self.settings.context)
-        return hidden, self.model.recent(state, self.settings.context)
+        if self.settings.keep_keys:
+            hidden, state = self.model(tokens, state, span)
+            return hidden, self.model.recent(state, span)
+        if not self.compiled:
+            return self.model(tokens, None, span)[0], None
+        rows, length = tokens.shape
+        padded = F.pad(tokens, (0, max(0, SMALLEST - length), 0, max(0, SMALLEST - rows)))
+        with torch.enable_grad():  # the same graphs serve the chunks that teach nothing
+            hidden = self.model(padded, None, span)[0]
+        hidden = hidden if torch.is_grad_enabled() else hidden.detach()
+        return hidden if padded.shape == tokens.shape else hidden[:rows, :length], None
 
     def nats(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = self.model.raw_logits(hidden) + self.adapters.apply(HEAD, 0, hidden)
+        logits = self.adapters.add_to_head(self.model.raw_logits(hidden), hidden)
         return capped_cross_entropy(logits, targets, self.model.architecture.softcap, self.context.temperature)
 
     def observe(self, chunk: int, batch: list[Window], nats: Tensor) -> None:
@@ -122,12 +182,19 @@ class _LoraLearner(Learner):
         nats.sum(1).backward(weights.to(nats.device, non_blocking=True))
 
     def update(self, chunk: int, again: Callable[[], None]) -> None:
+        number, step = self.steps[chunk]
         if self.learns_from(chunk):
-            step = chunk - max((last for last in self.finished if last < chunk), default=-1)
-            running = sum(lane < len(self.chunks[chunk]) for lane in self.lanes)
-            self.adapters.step(running, self.settings.lr, self.settings.beta2, self.keep, step)
-        elif chunk in self.finished and chunk + 1 < len(self.chunks):
-            self._finish_batch(chunk)
+            if self._is_mine(number):
+                self.adapters.step(len(self.chunks[chunk]), self.settings.lr, self.settings.beta2, self.keep, step)
+        elif step == len(self.batches[number].chunks) and number + 1 < len(self.batches):
+            for documents in self.batches[number].phases:
+                self.train_on(documents)
+            self._begin(number + 1)
+
+    def train_on(self, documents: list[range]) -> None:
+        phase = self.settings.global_phase(self.master, self.context, self.runtime)
+        phase.run(phase.blocks(self.text, documents, self.settings.global_block), self.settings.global_lr)
+        self.model.load_state_dict(self.master.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         return {"model": self.master.state_dict(), "weights": self.adapters.weights, "squares": self.adapters.squares}
@@ -139,42 +206,16 @@ class _LoraLearner(Learner):
         self.adapters.squares.copy_(state["squares"])
         self.adapters.refresh()
 
-    def _finish_batch(self, chunk: int) -> None:
-        settings, latest = self.settings, len(self.finished[chunk])
-        scored = {document for last, batch in self.finished.items() if last <= chunk for document in batch}
-        counts = [settings.prefix * phase // settings.phases for phase in range(1, settings.phases + 1)]
-        due = [count for count in counts if len(scored) - latest < count <= len(scored)]
-        for count in due:
-            self._train_on([document for document in self.rising if document in scored][:count])
-        # A full batch hands its A on to the next: the warm start.
-        steps = [math.ceil(len(document) / settings.chunk) for document in self.finished[chunk]]
-        for weights, lane in zip(self.adapters.weights, self.lanes, strict=True):
-            if lane < latest:  # it decays through the steps that its row sat out
-                weights *= self.keep ** max(0, steps[0] - 1 - steps[lane])
-        self._restart(seed=chunk + 1 if due or latest < settings.documents else None)
+    def _is_mine(self, batch: int) -> bool:
+        return self.batches[batch].queue % self.ranks == self.rank
 
-    def _restart(self, seed: int | None) -> None:
-        if seed is not None:
-            self.adapters.randomise([seed * self.settings.documents + lane for lane in self.lanes])
+    def _begin(self, number: int) -> None:
+        if not self._is_mine(number):
+            return
+        if self.batches[number].fresh:
+            self.adapters.randomise([number * self.rows + row for row in range(self.rows)])
+        else:  # A decays through the steps that its row sat out in the batch before
+            taught = self.batches[number - 1].chunks[:-1]
+            decay = torch.tensor([[self.keep ** sum(len(c) <= row for c in taught)] for row in range(self.rows)])
+            self.adapters.weights[: self.rows] *= decay.to(self.runtime.torch_device, non_blocking=True)
         self.adapters.restart()
-
-    def _train_on(self, documents: list[range]) -> None:
-        """The global phase: one pass of SGD on all weights, without adapters. The last block is left out."""
-        joined = np.concatenate([self.text.tokens[document.start : document.stop + 1] for document in documents])
-        tokens = torch.from_numpy(joined.astype(np.int64)).to(self.runtime.torch_device)
-        size, weights = self.settings.global_block, WorkingCopy(self.master, self.runtime)
-        blocks = list(zip(tokens[:-1].split(size), tokens[1:].split(size), strict=True))[:-1]
-        optimizer = torch.optim.SGD(self.master.parameters(), momentum=0.9)
-        for index, block in enumerate(blocks):
-            rows = list(zip(*(part[None].split(self.context.window, 1) for part in block), strict=True))
-            for inputs, targets in rows[ranks.rank() :: ranks.count()]:
-                weights.backward(weights.model.nats(weights.model(inputs)[0], targets).sum() / size)
-            weights.add_up_gradients()
-            torch.nn.utils.clip_grad_norm_(self.master.parameters(), 1.0)
-            optimizer.param_groups[0]["lr"] = (
-                self.settings.global_lr * (1 + math.cos(math.pi * index / len(blocks))) / 2
-            )
-            optimizer.step()
-            weights.refresh()
-        self.master.zero_grad()
-        self.model.load_state_dict(self.master.state_dict())

@@ -45,12 +45,13 @@ class Replay:
         self.model, self.span, self.record = model, span, record
         self.tokens = model.embed.weight.new_zeros(rows, length, dtype=torch.int64)
         self.state = model.recent(model.sampling_state(rows, span), span)
+        self.sizes = [1 << power for power in range((rows - 1).bit_length()) if 1 << power >= _FEWEST_ROWS] + [rows]
         self.passes: dict[int, Forward] = {}
 
     def __call__(self, tokens: Tensor, state: State | None) -> tuple[Tensor, State]:
         """The results hold until the next call."""
         count, length = tokens.shape
-        rows = min(len(self.tokens), max(_FEWEST_ROWS, 1 << (count - 1).bit_length()))
+        rows = next(size for size in self.sizes if size >= count)
         self.tokens[:count, :length] = tokens
         state = state or self.model.recent(self.model.sampling_state(count, self.span), self.span)
         map_state(lambda fixed, given: _copy(fixed[:count], given), self.state, state)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain, pairwise
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pgolf import ranks
-from pgolf.errors import require
+from pgolf.errors import UserError, require
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import State, map_state
 from pgolf.progress import progress
@@ -49,7 +50,7 @@ class Scorer:
             self.learner.model.compile(dynamic=False)
         self.chunks, self.adapting = self.learner.chunks, ttt is not None
         _check(list(chain(*self.chunks)), targets)
-        self.rows = lambda window: context.batch or runtime.rows(window.end - window.start)
+        self.rows = cache(lambda length: context.batch or runtime.rows(length))
         self.tokens = torch.from_numpy(text.tokens.astype(np.int64)).to(device)
         self.hints = None if hints is None else hints.clamp(min=0).to(device)
         self.done = 0  # chunks
@@ -72,10 +73,12 @@ class Scorer:
 
     def run(self) -> Tensor:
         """The nats of every target, on the CPU."""
+        # Ranks may take whole chunks in turn, so progress is that of this rank's own.
+        own = np.cumsum([bool(self.learner.share(chunk)) for chunk in range(len(self.chunks))])
         with progress("Scoring with TTT" if self.adapting else "Scoring") as advance:
             while self.done < len(self.chunks):
                 self.step()
-                advance(self.done / len(self.chunks))
+                advance(float(own[min(self.done, len(own)) - 1] / max(1, own[-1])))
         return self._gathered(0)
 
     def hint_nats(self) -> Tensor:
@@ -84,8 +87,8 @@ class Scorer:
     def window_positions(self) -> Tensor:
         """For each target, how many tokens of its window the model read before its input."""
         windows = sorted(chain(*self.chunks), key=lambda window: window.first)
-        starts = np.repeat([window.start for window in windows], [window.targets for window in windows])
-        return torch.from_numpy(np.arange(len(starts)) - starts).int()
+        starts = np.repeat(np.array([w.start for w in windows], np.int32), [w.targets for w in windows])
+        return torch.from_numpy(np.arange(len(starts), dtype=np.int32) - starts)
 
     def step(self) -> None:
         self.warm_up()
@@ -139,15 +142,17 @@ class Scorer:
     def _batches(self, chunk: list[Window], carried: Carried) -> Iterator[list[Window]]:
         """The windows, grouped so that a batch has no lane twice, and a state for all its rows or none."""
         batch: list[Window] = []
+        lanes: set[int] = set()
         for window in chunk:
             if batch and (
-                len(batch) >= min(self.rows(batch[0]), self.rows(window))
-                or any(other.lane == window.lane for other in batch)
+                len(batch) >= self.rows(max(batch[0].end - batch[0].start, window.end - window.start))
+                or window.lane in lanes
                 or (window.lane in carried) != (batch[0].lane in carried)
             ):
                 yield batch
-                batch = []
+                batch, lanes = [], set()
             batch.append(window)
+            lanes.add(window.lane)
         if batch:
             yield batch
 
@@ -167,7 +172,9 @@ def _take(carried: Carried, batch: list[Window]) -> State | None:
 def _check(plan: list[Window], targets: int) -> None:
     reached = 0
     for window in sorted(plan, key=lambda window: window.first):
-        require(0 <= window.start <= window.first < window.end, f"eval plans an impossible {window}")
-        require(window.first == reached, f"eval would skip or repeat position {min(window.first, reached)}")
+        if not 0 <= window.start <= window.first < window.end:
+            raise UserError(f"eval plans an impossible {window}")
+        if window.first != reached:
+            raise UserError(f"eval would skip or repeat position {min(window.first, reached)}")
         reached = window.end
     require(reached == targets, f"eval would score {reached} targets of {targets}")

@@ -1,0 +1,46 @@
+"""LoRA TTT's global phase: one pass of SGD on all weights, without adapters, over documents that are scored."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgolf import ranks
+from pgolf.model.language_model import LanguageModel
+from pgolf.model.working_copy import WorkingCopy
+from pgolf.runtime import Runtime
+from pgolf.scoring.score import Validation
+
+
+class GlobalPhase:
+    """Trains `master` in place. A block is `size` targets, read in rows of `row`; the last row may be short."""
+
+    def __init__(self, master: LanguageModel, runtime: Runtime, size: int, row: int) -> None:
+        self.weights, self.runtime, self.size, self.row = WorkingCopy(master, runtime), runtime, size, row
+        self.optimizer = torch.optim.SGD(master.parameters(), momentum=0.9)
+
+    def blocks(self, text: Validation, documents: list[range], stride: int) -> list[Tensor]:
+        """The tokens of a block for every `stride` targets, but for the last."""
+        joined = np.concatenate([text.tokens[document.start : document.stop + 1] for document in documents])
+        tokens = torch.from_numpy(joined.astype(np.int64)).to(self.runtime.torch_device)
+        return [tokens[start : start + self.size + 1] for start in range(0, len(tokens) - 1, stride)][:-1]
+
+    def run(self, blocks: list[Tensor], lr: float) -> None:
+        for index, block in enumerate(blocks):
+            self.step(block, lr * (1 + math.cos(math.pi * index / len(blocks))) / 2, ranks.rank(), ranks.count())
+        self.weights.master.zero_grad()
+
+    def step(self, block: Tensor, lr: float, rank: int, count: int) -> None:
+        """On the block's mean loss, of which this rank takes every `count`-th row."""
+        model = self.weights.model
+        starts = range(0, self.size, self.row)[rank::count]
+        rows = [block[start : start + self.row + 1] for start in starts]
+        for length in sorted({len(row) for row in rows}):
+            for part in torch.stack([row for row in rows if len(row) == length]).split(self.runtime.rows(length)):
+                self.weights.backward(model.nats(model(part[:, :-1])[0], part[:, 1:]).sum() / self.size)
+        self.weights.add_up_gradients()
+        torch.nn.utils.clip_grad_norm_(self.weights.master.parameters(), 1.0)
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.optimizer.step()
+        self.weights.refresh()
