@@ -35,7 +35,7 @@ def in_batches(documents: list[range], size: int) -> list[list[range]]:
 
 
 def in_order(batches: list[Batch], queues: int, prefixes: list[int]) -> list[Batch]:
-    """Stage by stage, and in each queue by queue. A global phase ends a stage, once its prefix of documents is scored."""
+    """Stage by stage, and in each queue by queue. A global phase ends a stage, once its prefix is scored."""
     ordered: list[Batch] = []
     waiting = list(batches)
     for prefix in filter(None, prefixes):
