@@ -6,13 +6,15 @@ from importlib.util import find_spec
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import activate_flash_attention_impl, current_flash_attention_impl
-from torch.nn.attention.varlen import varlen_attn
 
-from pgolf.errors import UserError
+from pgolf.errors import UserError, require
 
-# torch 2.11 takes grouped heads as they come. Later releases want to be told.
-_GROUPED: dict = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+if torch.__version__ >= "2.11":
+    from torch.nn.attention import activate_flash_attention_impl, current_flash_attention_impl
+    from torch.nn.attention.varlen import varlen_attn
+
+    # torch 2.11 takes grouped heads as they come. Later releases want to be told.
+    _GROUPED: dict = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def has_version_3(device: torch.device) -> bool:
@@ -21,6 +23,7 @@ def has_version_3(device: torch.device) -> bool:
 
 def activate(device: torch.device) -> str:
     """Returns the name of the version that will run."""
+    require(torch.__version__ >= "2.11", "attention=flash needs torch 2.11 or later; attention=triton does without it")
     if not has_version_3(device):
         return "flash2"
     try:
