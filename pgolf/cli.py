@@ -15,12 +15,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from pgolf.arms import arms_of
 from pgolf.errors import UserError
 from pgolf.pool import Pool
 from pgolf.registry import ROOT
-from pgolf.report.overrides import origin_of
 from pgolf.resuming import with_earlier_overrides
 from pgolf.sweeping import reporting
+from pgolf.unused import refuse_empty
 
 
 class Command(NamedTuple):
@@ -111,10 +112,13 @@ def _introduction(command: str) -> str:
 def _run_hydra(command: str) -> None:
     for file in (ROOT / "multirun_sweeps").glob("*.yaml"):
         ConfigStore.instance().store(group="sweep", name=file.stem, node=OmegaConf.load(file), package="_global_")
+    refuse_empty(sys.argv[1:])
     if command == "train":
         sys.argv[1:] = with_earlier_overrides(sys.argv[1:])
     arguments, pool = sys.argv[1:], Pool()
-    arms: list[Path] = []
+    arms = arms_of(command, arguments)
+    sys.argv[1:] = arms.forcing(arguments)
+    started: list[Path] = []
 
     @hydra.main(version_base="1.3", config_path=str(ROOT / "conf"), config_name=command)
     def job(config: DictConfig) -> float | None:
@@ -122,13 +126,13 @@ def _run_hydra(command: str) -> None:
 
         hydra_config = HydraConfig.get()
         if hydra_config.mode == RunMode.MULTIRUN:
-            arms.append(Path(hydra_config.runtime.output_dir))
-        return launch(command, COMMANDS[command].entry, config, origin_of(hydra_config, command, arguments), pool)
+            started.append(Path(hydra_config.runtime.output_dir))
+        return launch(command, COMMANDS[command].entry, config, arguments, arms, pool)
 
     if _HELP & set(arguments):
         print(_introduction(command))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints a traceback itself, and exits
-    with reporting(arms), pool:
+    with reporting(started), pool:
         job()
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -142,7 +143,11 @@ class Job:
                         OmegaConf.update(config, given, self._select(given), merge=False)
 
     def _select(self, key: str) -> Any:
-        return OmegaConf.select(OmegaConf.create(self.settings), key)
+        return OmegaConf.select(self._tree, key)
+
+    @cached_property
+    def _tree(self) -> DictConfig:
+        return OmegaConf.create(self.settings)
 
 
 def build_component(group: str, settings: Any) -> Any:

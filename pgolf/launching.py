@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import traceback
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -18,28 +18,33 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from pgolf import ranks
-from pgolf.attempts import is_free
+from pgolf.arms import Arms
+from pgolf.attempts import owning
 from pgolf.config import Job
 from pgolf.errors import require
 from pgolf.pool import Pool, slots_for
 from pgolf.report.layout import RESULT
 from pgolf.report.origin import Origin
-from pgolf.report.overrides import key_of
+from pgolf.report.overrides import key_of, origin_of
+from pgolf.unused import refuse_unused
 
 
-def launch(command: str, entry: str, config: DictConfig, origin: Origin, pool: Pool) -> float | None:
+def launch(command: str, entry: str, config: DictConfig, arguments: list[str], arms: Arms, pool: Pool) -> float | None:
     """Returns the score, which is what Hydra's search plug-ins minimise."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     settings: Any = OmegaConf.to_container(config)
+    overrides = arms.unforce(settings, list(hydra.overrides.task))
+    origin = origin_of(hydra, command, overrides, arguments)
     job = Job(
         command,
         settings,
-        given=[key_of(override) for override in hydra.overrides.task],
+        given=[key_of(override) for override in overrides],
         sweep=Path(hydra.sweep.dir).absolute() if hydra.mode == RunMode.MULTIRUN else None,
         config_dirs=[Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"],
     ).in_folder(folder)
     try:
+        refuse_unused(command, job.given, [settings, *arms.defaults.values()])
         if "submitit" in hydra.launcher["_target_"] and job.sweep:
             _make_tasks_ranks()
         else:  # Hydra moves a rank that fails on to the next arm, where its sums would mix with the others'
@@ -59,17 +64,33 @@ def launch(command: str, entry: str, config: DictConfig, origin: Origin, pool: P
 def run_job(job: Job, entry: str, origin: Origin) -> None:
     if job.command == "plan":  # its nproc is that of the run to come, perhaps on another machine
         return resolve_name(entry)(job)
-    ours = os.environ.get("RANK", "0") == "0" and is_free(job.folder)  # another run's folder is left as it is
-    with origin.recording(job.folder) if ours else nullcontext():
-        nproc, cuda, gpus = job.launch.nproc, job.runtime.cuda, torch.cuda.device_count()
-        if ranks.launched_outside():
-            require(nproc == 1, "the launcher has already started the ranks; set nproc=1, or leave it out")
-        here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if ranks.launched_outside() else nproc
-        require(not cuda or here <= gpus, f"{here} ranks, but there are {gpus} GPUs; device=cpu runs ranks on CPUs")
-        ranks.launch(partial(resolve_name(entry), job), nproc, cuda)
-    if not ours:
-        with suppress(OSError):  # ranks that disagreed on the time have each made a folder, and left it empty
-            job.folder.rmdir()
+    work, cuda = partial(resolve_name(entry), job), job.runtime.cuda
+    if ranks.launched_outside():
+        require(job.launch.nproc == 1, "the launcher has already started the ranks; set nproc=1, or leave it out")
+        _check_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), cuda)
+        ranks.launch(partial(_run_outside, job, entry, origin), 1, cuda)
+    else:
+        with owning(job.folder, origin):
+            _check_gpus(job.launch.nproc, cuda)
+            ranks.launch(work, job.launch.nproc, cuda)
+
+
+def _run_outside(job: Job, entry: str, origin: Origin) -> None:
+    """Under torchrun, the first rank owns the folder. Ranks disagree on the time, and so on the default one."""
+    folder = ranks.from_first(lambda: job.folder)
+    if folder != job.folder:
+        with suppress(OSError):
+            job.folder.rmdir()  # Hydra made it
+    with ExitStack() as stack:
+        ranks.from_first(lambda: stack.enter_context(owning(folder, origin)))
+        resolve_name(entry)(job.in_folder(folder))
+
+
+def _check_gpus(processes: int, cuda: bool) -> None:
+    gpus = torch.cuda.device_count()
+    require(
+        not cuda or processes <= gpus, f"{processes} ranks, but there are {gpus} GPUs; device=cpu runs ranks on CPUs"
+    )
 
 
 def _slots(job: Job, parallel: int, hydra: HydraConf) -> list[dict[str, str]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pgolf import ranks
-from pgolf.attempts import locked, take_over, work_in
+from pgolf.attempts import take_over, work_in
 from pgolf.checkpoint import Checkpoint, check_vocabulary, checksum, fill, outline
 from pgolf.config import Config, Job
 from pgolf.data.shards import TokenStream
@@ -20,13 +20,14 @@ from pgolf.loading import load_checkpoint
 from pgolf.model.language_model import LanguageModel
 from pgolf.progress import log, logging_to
 from pgolf.published import read_published
-from pgolf.report.layout import CONFIG, CURVES, LOG
+from pgolf.report.layout import CONFIG, CURVES, LOCK, LOG
 from pgolf.report.loggers import Mirror
 from pgolf.report.origin import Origin
 from pgolf.report.results import Results
 from pgolf.runtime import Runtime
 from pgolf.scoring.score import Validation
 from pgolf.stages import Stages
+from pgolf.unused import dormant
 
 _OPEN_VOCABULARY = 1024  # pieces of a trained tokenizer, where the model leaves the number open
 _SAMPLES = 256
@@ -35,10 +36,8 @@ _SAMPLES = 256
 def run(job: Job) -> None:
     """One rank's part of a job."""
     with ExitStack() as stack:
-        # Under torchrun, ranks disagree on the time, and so on the default folder.
-        folder, earlier = ranks.from_first(lambda: _claim(job, stack))
-        job = job.in_folder(folder)
-        blind = ranks.add_up(torch.tensor(int(not (folder / LOG).exists()))).item()
+        folder, earlier = job.folder, ranks.from_first(lambda: _earlier_attempt(job))
+        blind = ranks.add_up(torch.tensor(int(not (folder / LOCK).exists()))).item()
         require(not blind, f"{blind} ranks cannot see {folder}; out= must be on a file system that all nodes share")
         # A folder that holds a run is left as it is until that has proved to be this run.
         with _logging(None if earlier else folder):
@@ -69,7 +68,7 @@ def _prepare(job: Job) -> _Work:
     require(config.eval, "eval is not set")
     assert checkpoint.tokenizer and config.eval
     reads_training_text = training or (config.quant and config.quant.reads_training_text)
-    if reads_training_text:
+    if reads_training_text or "data.train" in job.given:
         config.data.check_splits(config.cache)
     text = Validation.read(
         config.data.tokens("val", checkpoint.tokenizer, config.cache), checkpoint.tokenizer, config.eval.max_docs
@@ -91,7 +90,8 @@ def _run_stages(job: Job, work: _Work, earlier: dict[str, Any]) -> None:
         name = "float" if checkpoint.artifact_bytes is None else "source" if config.quant else "quantized"
         if config.quant:
             stages.score(name, checkpoint, text, config.eval)
-            name, checkpoint = "quantized", stages.quantize(checkpoint, config.quant, tokens)
+            with stages.fitting_in_memory("quantizing", "quant.calibration.window or quant.calibration.sequences"):
+                name, checkpoint = "quantized", stages.quantize(checkpoint, config.quant, tokens)
         if config.ttt:
             stages.score(name, checkpoint, text, config.eval)
             name = "ttt"
@@ -145,18 +145,17 @@ def _check(config: Config, model: LanguageModel) -> None:
     model.kernel_names(config.runtime)
 
 
-def _claim(job: Job, stack: ExitStack) -> tuple[Path, Path | None]:
-    """The job's folder, locked until `stack` closes, and that of the earlier attempt which it goes on from, if any."""
+def _earlier_attempt(job: Job) -> Path | None:
+    """The folder of the attempt that this job goes on from, if any."""
     folder, resume = job.folder, job.resume
-    stack.enter_context(locked(folder))
     if name := work_in(folder):
         going_on = (job.sweep and job.command != "import") or (resume and resume.samefile(folder))
         advice = f", or go on with resume={folder}" if job.command == "train" else ""
         require(going_on, f"{folder} already holds a run's {name}; choose another out={advice}")
-        return folder, folder
+        return folder
     (folder / CURVES).unlink(missing_ok=True)  # of an attempt that ended before it had saved anything
     remove_drafts(folder)
-    return folder, resume if resume and work_in(resume) else None
+    return resume if resume and work_in(resume) else None
 
 
 def _sample(tokens: TokenStream) -> bytes:
@@ -180,6 +179,8 @@ def _stages(job: Job, config: Config, model: LanguageModel, earlier: dict[str, A
     ranks.from_first(lambda: write_atomically(job.folder / CONFIG, config.yaml.encode()))
     logger = config.logger if ranks.rank() == 0 else None
     with logger.open(job.folder, job.command, config.plain, job.sweep) if logger else nullcontext(Mirror()) as mirror:
+        for line in dormant(job.given, config.plain):
+            log.warning(line)
         results = Results(job.folder, mirror)
         results.note(**_announce(model, config.runtime))
         yield Stages(results, config.runtime, config.seed, job.sweep, job.config_dirs, earlier)

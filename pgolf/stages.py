@@ -1,5 +1,6 @@
 """The stages of a run. Each leaves its files in the run folder and its figures in the results."""
 
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -62,7 +63,8 @@ class Stages:
         else:
             torch.manual_seed(self.seed)
             checkpoint = replace(checkpoint, model=LanguageModel(checkpoint.model.architecture))
-            with Saver(results.folder / RESUME, results.result["inputs"]) as saver, _fitting_in_memory():
+            saver = Saver(results.folder / RESUME, results.result["inputs"])
+            with saver, self.fitting_in_memory("a step", "train.micro_batch_tokens"):
                 training = train(checkpoint.model, tokens, schedule, optim, self.runtime, results.curve, saver=saver)
                 results.note(**asdict(training))
                 results.save()  # first: a later attempt that finds the checkpoint needs these figures
@@ -121,27 +123,45 @@ class Stages:
         """With a blend, that is a stage of its own after this one."""
         began, device = time.perf_counter(), self.runtime.torch_device
         tokens = torch.from_numpy(text.tokens.astype(np.int64)).to(device)
+        hints = blend.hints(tokens) if blend else None
 
         def run() -> dict[str, Tensor]:
-            hints = blend.hints(tokens) if blend else None
+            nonlocal began
             scorer = Scorer(checkpoint.model, text, context, ttt, self.runtime, hints)
             if scorer.learner.remembers and len(scorer.chunks) == 1:
                 log.warning("TTT scores nothing after an update: the text is one chunk. Make its chunks smaller.")
             self.results.note(order="strict" if scorer.strictly_ordered else "customary")
+            warming = time.perf_counter()
+            scorer.warm_up()
+            self.results.note(score_warmup_seconds=time.perf_counter() - warming)
+            began += time.perf_counter() - warming
             scored = {"nats": scorer.run(), "positions": scorer.window_positions()}
             return scored | ({} if hints is None else {"hint_nats": scorer.hint_nats()})
 
         self.results.note(order="strict", val_fingerprint=text.fingerprint)
-        scored = run() if ttt else self._shared("score", checkpoint.model, (text.fingerprint, context, blend), run)
+        with self.fitting_in_memory("scoring", "ttt.documents" if hasattr(ttt, "documents") else "eval.batch"):
+            scored = run() if ttt else self._shared("score", checkpoint.model, (text.fingerprint, context, blend), run)
         positions = scored.pop("positions").numpy()
         self._close(name, text.score(scored["nats"].numpy(), positions), began, checkpoint)
         if blend:
             on_device = {key: nats.to(device) for key, nats in scored.items()}
             vocab_size = checkpoint.model.embed.num_embeddings
-            nats = blended(blend, tokens, on_device["nats"], on_device.get("hint_nats"), vocab_size)
+            with self.fitting_in_memory("the blend", "blend.batch"):
+                nats = blended(blend, tokens, on_device["nats"], on_device.get("hint_nats"), vocab_size, hints)
             if torch.equal(nats, on_device["nats"]):
                 log.warning("The blend changed no loss. One that learns between batches needs a smaller blend.batch.")
             self._close("blend", text.score(nats.cpu().numpy(), positions), self._stage_began, checkpoint)
+
+    @contextmanager
+    def fitting_in_memory(self, what: str, setting: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            folder, cause = self.results.folder, str(error).partition("\n")[0]
+            advice = f"lower {setting}"
+            if (folder / CHECKPOINT).exists():
+                advice += f", and go on without training again with resume={shlex.quote(str(folder))}"
+            raise UserError(f"{what} does not fit in memory; {advice}. {cause}") from None
 
     def _close(self, name: str, score: Score, scoring_began: float, checkpoint: Checkpoint) -> None:
         now = time.perf_counter()
@@ -163,12 +183,3 @@ class Stages:
         tensors = compute()
         ranks.from_first(lambda: write_atomically(path, safetensors.torch.save(tensors)))
         return tensors
-
-
-@contextmanager
-def _fitting_in_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"a step does not fit in memory; lower train.micro_batch_tokens. {cause}") from None

@@ -51,7 +51,7 @@ def write_corpus(folder):
 
 def command(name, *overrides, out):
     """Run a command as the command line would, in this process. Returns result.json, if there is one."""
-    quiet = [] if name == "import" or any(o.startswith("logger") for o in overrides) else ["logger=none"]
+    quiet = [] if name == "import" or any(str(o).startswith("logger") for o in overrides) else ["logger=none"]
     with mock.patch.object(sys, "argv", ["pgolf", *map(str, overrides), *quiet, f"out='{out}'"]):
         run_command(name)
     return result_of(out) if (out / "result.json").exists() else None

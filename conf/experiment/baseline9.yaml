@@ -9,5 +9,6 @@ defaults:
   - override /eval: windows
   - override /ttt: none
   - _self_
-quant:
-  max_bytes: 15900000  # leaves room for the code
+tuned:  # read only by the choices that have these keys, so that any other can be swapped in
+  quant:
+    max_bytes: 15900000  # leaves room for the code

@@ -10,7 +10,8 @@ defaults:
   - override /ttt: lora_phased
   - override /blend: bigram
   - _self_
-quant:
-  max_bytes: 15900000  # leaves room for the code
-  calibration:
-    sequences: 768
+tuned:  # read only by the choices that have these keys, so that any other can be swapped in
+  quant:
+    max_bytes: 15900000  # leaves room for the code
+    calibration:
+      sequences: 768

@@ -13,11 +13,12 @@ optim:
   adam_betas: [0.9, 0.99]
 train:
   warmdown_share: 0.85
-quant:
-  coder: ans
-ttt:
-  rank: 80
-  beta2: 0.99
-  weight_decay: 0.5
-  phases: 3
-  prefix: 2500
+tuned:  # read only by the choices that have these keys, so that any other can be swapped in
+  quant:
+    coder: ans
+  ttt:
+    rank: 80
+    beta2: 0.99
+    weight_decay: 0.5
+    phases: 3
+    prefix: 2500

@@ -17,9 +17,10 @@ train:
   steps: ${unless:${.seconds},600}
   seconds: null
   ema_decay: null
-quant:
-  max_bytes: 15900000  # leaves room for the code
-  calibration:
-    sequences: 768
-ttt:
-  prefix: 100
+tuned:  # read only by the choices that have these keys, so that any other can be swapped in
+  quant:
+    max_bytes: 15900000  # leaves room for the code
+    calibration:
+      sequences: 768
+  ttt:
+    prefix: 100

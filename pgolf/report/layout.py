@@ -12,7 +12,7 @@ from pgolf.errors import UserError
 
 RESULT, CURVES, DOCUMENTS, TENSORS = "result.json", "curves.jsonl", "documents.csv", "tensors.csv"
 POSITIONS, CONFIG, ORIGIN, LOG = "positions.csv", "config.yaml", "origin.json", "run.log"
-RESUME = "resume.safetensors"
+RESUME, LOCK = "resume.safetensors", ".lock"
 VERSION = 1  # of result.json
 
 

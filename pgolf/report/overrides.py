@@ -8,10 +8,10 @@ from pgolf.report.origin import LAUNCH_ONLY, Origin
 _INHERITED = "data", "model", "train"  # a checkpoint replaces the default choice of these groups
 
 
-def origin_of(hydra: HydraConf, command: str, arguments: list[str]) -> Origin:
-    """`arguments` is the whole command line: Hydra tells an arm its own values, but not which ones are swept."""
+def origin_of(hydra: HydraConf, command: str, own: list[str], arguments: list[str]) -> Origin:
+    """`own` is this run's overrides, and `arguments` the whole command line, which tells which of them are swept."""
     parse = OverridesParser.create().parse_override
-    overrides = {key_of(override): override for override in hydra.overrides.task}
+    overrides = {key_of(override): override for override in own}
     for key in LAUNCH_ONLY:
         overrides.pop(key, None)
     sweep_file = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]

@@ -1,0 +1,91 @@
+"""Settings that a command would not use are refused, before any work."""
+
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import product
+from typing import Any
+
+from pgolf.errors import UserError, require
+
+_LAUNCH = "out", "cache", "nproc", "parallel", "sweep", "hydra*", "logger", "logger.*"
+_RUNTIME = "device", "precision", "scan", "attention", "compile"
+_MODEL = "model", "model[./]*", "*@model.*", "data", "data.*", "train", "train.window"
+_SCORING = "eval", "eval[./]*", "ttt", "ttt[./]*", "blend", "blend[./]*"
+_QUANT = "quant", "quant[./]*"
+_TRAINING = *_LAUNCH, *_RUNTIME, *_MODEL, *_SCORING, *_QUANT, "experiment", "seed", "train.*", "optim", "optim[./]*"
+_STORED = *_LAUNCH, *_RUNTIME, *_MODEL, "checkpoint"
+_USED = {
+    "train": (*_TRAINING, "resume"),
+    "plan": (*_TRAINING, "measure"),
+    "quantize": (*_STORED, *_SCORING, *_QUANT, "resume", "seed"),
+    "eval": (*_STORED, *_SCORING, *_QUANT, "resume", "seed"),
+    "audit": (*_STORED, *_SCORING, "seed"),
+    "import": _STORED,
+    "data": ("data", "data.*", "out", "cache", "nproc", "hydra*", "shard_tokens", "workers", "vocab_size"),
+}
+_INITIAL_VALUES = "model.init", "model.embedding_std", "model.mixers.*.query_gain"
+_ADVICE = {
+    ("train", "checkpoint"): "; resume=FOLDER goes on with a run that was stopped",
+    ("plan", "checkpoint"): "; it plans a run from scratch",
+    ("train", "measure"): "; it is a setting of pgolf plan",
+}
+
+
+def refuse_empty(arguments: Sequence[str]) -> None:
+    """An empty value is most often a shell variable that was not set. As a path it would be the current folder."""
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if equals and not key.startswith(("-", "logger.", "hydra.")):
+            require(value.strip("'\" "), f"{key}= is empty; give it a value, or leave it out")
+            require((key, value) != ("out", "null"), "out=null names no folder; give one, or leave it out")
+
+
+def refuse_unused(command: str, given: Sequence[str], arms: Sequence[dict[str, Any]]) -> None:
+    """`arms` holds the settings of this run, not yet resolved, and those of a sweep's other choices."""
+    for key in given:
+        if _is_used(command, key, arms) or _is_interpolated(key, arms):
+            continue
+        if any(_matches(key, patterns) for patterns in _USED.values()):
+            raise UserError(f"{key} would have no effect on pgolf {command}{_ADVICE.get((command, key), '')}")
+        raise UserError(f"{key} is not a setting, and nothing reads it as ${{{key}}}")
+
+
+def dormant(given: Sequence[str], settings: dict[str, Any]) -> Iterator[str]:
+    """A line for each key that only matters once another is set. A sweep may well have arms without that other."""
+    model, train, quant = settings["model"], settings["train"], settings.get("quant") or {}
+    unused_mixers = model["mixers"].keys() - set(model["layers"])
+    causes = {f"model.mixers.{letter}*": f"model.layers has no {letter}" for letter in unused_mixers}
+    if not model.get("loop"):
+        causes |= dict.fromkeys(["model.loop_passes", "train.loop_from"], "model.loop is null")
+    if not model.get("segment"):
+        causes["eval.span"] = "model.segment is null"
+    if not train["qat_below"]:
+        causes["train.qat*_bits"] = "train.qat_below is 0"
+    if quant.get("clip") != "sdclip" and "sdclip" not in str(quant.get("rules")):
+        causes["quant*.sigmas"] = "quant.clip is not sdclip"
+    if quant.get("rounding") == "nearest":
+        causes |= dict.fromkeys(["quant.damping", "quant.embedding_hessian"], "quant.rounding is nearest")
+    for key, (pattern, cause) in product(given, causes.items()):
+        if fnmatchcase(key, pattern):
+            yield f"{key} has no effect, since {cause}"
+
+
+def _is_used(command: str, key: str, arms: Sequence[dict[str, Any]]) -> bool:
+    if command in ("quantize", "eval", "audit") and _matches(key, _INITIAL_VALUES):
+        return False
+    if command in ("quantize", "eval") and key == "seed":  # which draws the calibration text, and nothing else
+        return any((arm.get("quant") or {}).get("calibration") for arm in arms)
+    return _matches(key, _USED[command])
+
+
+def _is_interpolated(key: str, arms: Sequence[dict[str, Any]]) -> bool:
+    """Whether a setting that is in use takes its value from `key`, from a part of it, or from what holds it."""
+    if key.partition(".")[0] in ("train", "model"):  # their keys refer to one another, in use or not
+        return False
+    read = re.findall(r"\$\{(?:[\w.]+:)?([\w.]+)", str(arms))
+    return any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in read)
+
+
+def _matches(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
