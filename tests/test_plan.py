@@ -1,0 +1,211 @@
+import json
+import re
+import socket
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import CPU, LOOPED, TINY, command, configured, random_model, random_text, stream_of
+
+from pgolf.planning import fineweb_like, shares, timing, verdicts
+from pgolf.planning.plan import Plan
+from pgolf.planning.rehearsal import project_steps
+from pgolf.scoring.learner import Adaptation, Learner, in_chunks
+from pgolf.training.stepper import Stepper
+
+MEASURED = [*TINY, "measure=true", "eval.max_docs=3", "quant=gptq_train", "quant.calibration.sequences=4"]
+
+
+@pytest.fixture(autouse=True)
+def short_samples(monkeypatch):
+    monkeypatch.setattr(timing, "SAMPLE_SECONDS", 0.01)
+
+
+def figures_in(folder):
+    return json.loads((folder / "plan.json").read_bytes())
+
+
+def plan(*overrides, out):
+    command("plan", *overrides, out=out)
+    return figures_in(out)
+
+
+def refusal(*overrides, out):
+    with pytest.raises(SystemExit) as exit:
+        command("plan", *overrides, out=out)
+    return exit.value.code
+
+
+def test_made_up_text_has_the_lengths_of_fineweb():
+    text = fineweb_like.validation(8192, 1)
+    lengths = np.diff(text.document_starts, append=len(text.target_bytes)) + 1
+    assert (len(lengths), len(text.tokens) - 1) == (50_000, 47_853_343)
+    assert np.sort(lengths)[[0, 25_000, 49_984, 49_999]] == pytest.approx([61, 568, 30_339, 97_114], rel=0.025)
+    assert np.array_equal(np.flatnonzero(text.tokens == 1), text.document_starts)
+    assert abs(np.corrcoef(np.arange(50_000), lengths)[0, 1]) < 0.02
+
+
+def test_made_up_text_is_seeded_and_gives_the_tilt_work():
+    text = fineweb_like.validation(8192, 1, 100)
+    assert np.array_equal(text.tokens, fineweb_like.validation(8192, 1, 100).tokens)
+    hints = configured("blend=tilt").blend.hints(torch.from_numpy(text.tokens.astype(np.int64)))
+    assert 0.01 < (hints >= 0).double().mean() < 0.02
+
+
+def test_a_record_is_planned_without_data_network_or_gpu(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(socket, "socket", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    overrides = "experiment=recurrent11", "nproc=8", "device=cuda", "attention=triton", "train.steps=20000"
+    figures = plan(*overrides, f"data.folder={tmp_path / 'data'}", out=tmp_path)
+    assert figures["parameters"] == 35_945_671
+    assert figures["bits_per_weight"] == pytest.approx(3.561, abs=1e-3)
+    assert (figures["tokens_per_step"], figures["tokens_per_rank"]) == (786_432, 98_304)
+    assert figures["training_tokens"] == 20_000 * 786_432
+    assert "read 1.97 times" in capsys.readouterr().out
+    assert not (tmp_path / "data").exists()
+
+
+def test_files_that_are_here_are_counted_and_checked(trained, tmp_path, capsys):
+    for split in ("train", "val"):
+        stream_of(np.ones(1024), tmp_path / split)
+    train, val = (tmp_path / split / "*.bin" for split in ("train", "val"))
+    data = [*TINY, "data=shards", f"data.train='{train}'", f"data.tokenizer={trained / 'tokenizer.model'}"]
+    figures = plan(*data, f"data.val='{val}'", "model.vocab_size=null", out=tmp_path)
+    assert figures["passes"] == 30 * 512 / 1024
+    assert figures["parameters"] == json.loads((trained / "result.json").read_bytes())["parameters"]
+    assert "both match" in refusal(*data, f"data.val='{train}'", out=tmp_path)
+    assert "model.vocab_size is 300" in refusal(*data, "model.vocab_size=300", out=tmp_path)
+    assert plan(*data, out=tmp_path)["passes"] is None
+    assert "Not checked: data.val is not set" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["nproc=32"], "too few for 32 ranks"),
+        (["ttt=slot", "eval=windows"], "SLOT"),
+        (["measure=maybe"], "measure must be true or false"),
+        (["model.width=4096", "quant=waterfill"], "no quantizer goes under 1; lower model.width"),
+        (["model.width=1536"], "use quant=waterfill"),
+        (["quant.max_bytes=20000"], "raise quant.max_bytes"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused(overrides, cause, corpus, tmp_path):
+    assert cause in refusal(*corpus, *overrides, out=tmp_path)
+
+
+def test_a_clock_with_no_room_for_calibration_is_pointed_out(corpus, tmp_path, capsys):
+    plan(*corpus, "train.seconds=600", "quant=gptq_train", out=tmp_path)
+    assert "does NOT fit 600 s with calibration" in capsys.readouterr().out
+
+
+def test_the_clocks_add_up_the_stages_that_the_rules_count(corpus, tmp_path):
+    figures = plan(*MEASURED, *corpus, "nproc=2", "blend=tilt", "ttt.windows=8", out=tmp_path)
+    seconds = {stage: measured["seconds"] for stage, measured in figures["stages"].items()}
+    assert list(seconds) == ["training", "calibration", "blend", "scoring", "ttt"]
+    assert min(seconds.values()) > 0
+    assert figures["steps"] == 30
+    assert figures["train_seconds"] == pytest.approx(30 * figures["step_ms"] / 1000 + seconds["calibration"])
+    assert figures["eval_seconds"] == pytest.approx(seconds["ttt"] + seconds["blend"])
+    assert 0 < figures["communication_ms"] < figures["step_ms"]
+    assert figures["peak_gib"] > 0
+
+
+def test_lora_and_both_phases_of_a_loop_are_projected(corpus, tmp_path, monkeypatch):
+    seen, accumulate = set(), Stepper.accumulate
+
+    def watched(stepper, batch):
+        seen.add((len(stepper.weights.model.visits), *batch.shape))
+        return accumulate(stepper, batch)
+
+    monkeypatch.setattr(Stepper, "accumulate", watched)
+    lora = "eval=windows", "ttt=lora_phased", "ttt.rank=2", "ttt.context=64", "ttt.phases=0", "eval.max_docs=1"
+    settings = [override for override in MEASURED if "mixers.M" not in override]
+    figures = plan(*settings, *LOOPED, *corpus, *lora, "nproc=4", out=tmp_path)
+    assert seen == {(4, 2, 65), (6, 2, 65)}
+    assert figures["loop_off_ms"] != figures["loop_on_ms"]
+    assert figures["eval_seconds"] > figures["lora_seconds"] > 0
+
+
+def test_the_override_for_an_exceeded_training_clock_fits_it(corpus, tmp_path):
+    message = refusal(*MEASURED, *corpus, "ttt=none", "train.steps=null", "train.seconds=700", out=tmp_path)
+    seconds = int(re.search(r"set train.seconds=(\d+)", message)[1])
+    figures = figures_in(tmp_path)
+    assert 599 < seconds + figures["stages"]["calibration"]["seconds"] <= 600
+    assert figures["problems"] == [message.removeprefix("Error: ")]
+
+
+def test_running_out_of_memory_names_the_override_and_keeps_the_figures(corpus, tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(Stepper, "accumulate", exhausted)
+    assert "train.micro_batch_tokens=256" in refusal(*MEASURED, *corpus, out=tmp_path)
+    figures = figures_in(tmp_path)
+    assert figures["parameters"] and "runs out of memory" in figures["problems"][0]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks", "seconds", "fixes"),
+    [
+        (["ttt=lora_phased"], 8, {"scoring": 5, "ttt": 700}, "ttt=lora_cached or ttt=none"),
+        (["ttt=none", "eval=sliding", "eval.stride=16"], 1, {"scoring": 1500}, "nproc=8 or eval.stride=40"),
+        (["ttt=none", "blend=tilt"], 8, {"scoring": 500, "blend": 200}, "blend=none"),
+    ],
+)
+def test_an_exceeded_evaluation_clock_names_what_would_fit(overrides, ranks, seconds, fixes, tmp_path):
+    projected = Plan(tmp_path, ranks, {"stages": {stage: {"seconds": value} for stage, value in seconds.items()}})
+    verdicts.judge_evaluation(projected, configured(*overrides))
+    [problem] = projected.problems
+    assert problem.endswith(f"try {fixes}")
+
+
+@given(st.floats(0, 1), st.floats(0.05, 0.2), st.floats(1, 2), st.sampled_from([None, 300, 100_000]))
+def test_projected_steps_are_those_of_the_schedule(loop_from, loop_off, slowdown, most):
+    schedule = replace(configured().train, seconds=200, steps=most, loop_from=loop_from)
+    step, elapsed = 0, 0.0
+    while (left := schedule.steps_left(step, elapsed)) >= 1:
+        elapsed += loop_off * (slowdown if step / (step + left) >= loop_from else 1)
+        step += 1
+    steps, mean = project_steps(schedule, loop_off, loop_off * slowdown)
+    assert (steps, steps * mean) == pytest.approx((step, elapsed), rel=0.01)
+
+
+@given(st.sampled_from(["windows", "sliding", "stream", "stateful_overlap"]), st.sampled_from([1, 2, 8]))
+def test_a_share_is_what_the_first_rank_would_score(choice, ranks):
+    windows = configured(f"eval={choice}").eval.plan(256 * 64 * 3)
+    share = shares.busiest_shares(in_chunks(windows, 16), ranks, merged=ranks)
+    if choice == "windows":
+        assert {len(chunk) for chunk in share} == {16}
+    assert list(chain(*share)) == [window for window in windows if window.lane % ranks == 0]
+
+
+def test_ranks_do_not_speed_up_chunks_of_one_window():
+    chunks = in_chunks(configured("eval=windows").eval.plan(10_000), 1)
+    assert shares.busiest_shares(chunks, 8, merged=1) == chunks
+
+
+def test_a_plug_in_is_projected_from_a_sample_with_its_warm_up_apart(monkeypatch):
+    now, updates = [0.0], []
+
+    class Slow(Learner):
+        remembers = True
+
+        def update(self, chunk, again):
+            updates.append(chunk)
+            now[0] += 1 if chunk else 51
+
+    @dataclass(frozen=True)
+    class PlugIn(Adaptation):
+        def start(self, model, text, context, runtime):
+            return Slow(model, context, in_chunks(context.plan(len(text.target_bytes)), 2))
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    context = configured("eval=windows", "eval.window=8").eval
+    share = shares.scoring(random_model(), random_text(1601), context, PlugIn(), CPU, None, ranks=1)
+    assert share == pytest.approx((100, 50))
+    assert updates == [0, 1, 2]
