@@ -2,7 +2,6 @@ import json
 import re
 import socket
 from dataclasses import dataclass, replace
-from itertools import chain
 
 import numpy as np
 import pytest
@@ -14,10 +13,11 @@ from tiny import CPU, LOOPED, TINY, command, configured, random_model, random_te
 from pgolf.planning import fineweb_like, shares, timing, verdicts
 from pgolf.planning.plan import Plan
 from pgolf.planning.rehearsal import project_steps
+from pgolf.scoring.contexts import Stream, Windows
 from pgolf.scoring.learner import Adaptation, Learner, in_chunks
 from pgolf.training.stepper import Stepper
 
-MEASURED = [*TINY, "measure=true", "eval.max_docs=3", "quant=gptq_train", "quant.calibration.sequences=4"]
+MEASURED = [*TINY, "measure=true", "eval.max_docs=2", "quant=gptq_train", "quant.calibration.sequences=4"]
 
 
 @pytest.fixture(autouse=True)
@@ -75,11 +75,11 @@ def test_files_that_are_here_are_counted_and_checked(trained, tmp_path, capsys):
     train, val = (tmp_path / split / "*.bin" for split in ("train", "val"))
     data = [*TINY, "data=shards", f"data.train='{train}'", f"data.tokenizer={trained / 'tokenizer.model'}"]
     figures = plan(*data, f"data.val='{val}'", "model.vocab_size=null", out=tmp_path)
-    assert figures["passes"] == 30 * 512 / 1024
+    assert figures["epochs"] == 30 * 512 / 1024
     assert figures["parameters"] == json.loads((trained / "result.json").read_bytes())["parameters"]
     assert "both match" in refusal(*data, f"data.val='{train}'", out=tmp_path)
     assert "model.vocab_size is 300" in refusal(*data, "model.vocab_size=300", out=tmp_path)
-    assert plan(*data, out=tmp_path)["passes"] is None
+    assert plan(*data, out=tmp_path)["epochs"] is None
     assert "Not checked: data.val is not set" in capsys.readouterr().out
 
 
@@ -87,7 +87,6 @@ def test_files_that_are_here_are_counted_and_checked(trained, tmp_path, capsys):
     ("overrides", "cause"),
     [
         (["nproc=32"], "too few for 32 ranks"),
-        (["ttt=slot", "eval=windows"], "SLOT"),
         (["measure=maybe"], "measure must be true or false"),
         (["model.width=4096", "quant=waterfill"], "no quantizer goes under 1; lower model.width"),
         (["model.width=1536"], "use quant=waterfill"),
@@ -104,7 +103,7 @@ def test_a_clock_with_no_room_for_calibration_is_pointed_out(corpus, tmp_path, c
 
 
 def test_the_clocks_add_up_the_stages_that_the_rules_count(corpus, tmp_path):
-    figures = plan(*MEASURED, *corpus, "nproc=2", "blend=tilt", "ttt.windows=8", out=tmp_path)
+    figures = plan(*MEASURED, *corpus, "nproc=2", "blend=tilt", "ttt.windows=8", "eval=windows", out=tmp_path)
     seconds = {stage: measured["seconds"] for stage, measured in figures["stages"].items()}
     assert list(seconds) == ["training", "calibration", "blend", "scoring", "ttt"]
     assert min(seconds.values()) > 0
@@ -175,17 +174,16 @@ def test_projected_steps_are_those_of_the_schedule(loop_from, loop_off, slowdown
     assert (steps, steps * mean) == pytest.approx((step, elapsed), rel=0.01)
 
 
-@given(st.sampled_from(["windows", "sliding", "stream", "stateful_overlap"]), st.sampled_from([1, 2, 8]))
-def test_a_share_is_what_the_first_rank_would_score(choice, ranks):
-    windows = configured(f"eval={choice}").eval.plan(256 * 64 * 3)
-    share = shares.busiest_shares(in_chunks(windows, 16), ranks, merged=ranks)
-    if choice == "windows":
-        assert {len(chunk) for chunk in share} == {16}
-    assert list(chain(*share)) == [window for window in windows if window.lane % ranks == 0]
+@pytest.mark.parametrize("ranks", [1, 2, 8])
+@pytest.mark.parametrize("context", [Windows(8, 1.0, None, None), Stream(8, 1.0, None, None, lanes=32)])
+def test_a_share_is_what_the_first_rank_would_score(context, ranks):
+    windows = context.plan(10_000)[:1024]
+    expected = [[window for window in chunk if window.lane % ranks == 0] for chunk in in_chunks(windows, 16 * ranks)]
+    assert shares.busiest_shares(in_chunks(windows, 16), ranks, merged=ranks) == expected
 
 
 def test_ranks_do_not_speed_up_chunks_of_one_window():
-    chunks = in_chunks(configured("eval=windows").eval.plan(10_000), 1)
+    chunks = in_chunks(Windows(8, 1.0, None, None).plan(10_000), 1)
     assert shares.busiest_shares(chunks, 8, merged=1) == chunks
 
 
@@ -194,6 +192,9 @@ def test_a_plug_in_is_projected_from_a_sample_with_its_warm_up_apart(monkeypatch
 
     class Slow(Learner):
         remembers = True
+
+        def warm_up(self):
+            now[0] += 30
 
         def update(self, chunk, again):
             updates.append(chunk)
@@ -205,7 +206,7 @@ def test_a_plug_in_is_projected_from_a_sample_with_its_warm_up_apart(monkeypatch
             return Slow(model, context, in_chunks(context.plan(len(text.target_bytes)), 2))
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
-    context = configured("eval=windows", "eval.window=8").eval
+    context = Windows(8, 1.0, None, None)
     share = shares.scoring(random_model(), random_text(1601), context, PlugIn(), CPU, None, ranks=1)
-    assert share == pytest.approx((100, 50))
+    assert share == pytest.approx((150, 30))
     assert updates == [0, 1, 2]

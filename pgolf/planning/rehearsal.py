@@ -17,6 +17,7 @@ from pgolf.model.language_model import LanguageModel
 from pgolf.planning import fineweb_like, shares, timing, verdicts
 from pgolf.planning.plan import Plan
 from pgolf.planning.sizing import report_text
+from pgolf.scoring import lora_clock
 from pgolf.scoring.lora import PhasedLora
 from pgolf.training.schedule import Schedule
 
@@ -77,14 +78,16 @@ class _Rehearsal:
         with self._memory_for("training"):
             measured = shares.training(self.model, tokens, self.config, plan.ranks)
         steps, mean = project_steps(schedule, measured.loop_off, measured.loop_on)
-        loop_off, loop_on, communication = (1000 * part for part in measured[:3])
+        loop_off, loop_on = 1000 * measured.loop_off, 1000 * measured.loop_on
+        communication = 1000 * measured.communication
         finding = f"{1000 * mean:.1f} ms, of which {communication:.1f} for communication"
         if loop_off != loop_on:
             finding += f"; {loop_off:.1f} with the layer loop off, {loop_on:.1f} with it on"
         parts = {"loop_off_ms": loop_off, "loop_on_ms": loop_on, "communication_ms": communication}
         plan.report("A step", finding, step_ms=1000 * mean, steps=steps, **parts)
         self._report("training", shares.Share(steps * mean, measured.warmup), f" for {steps:,} steps")
-        report_text(plan, schedule, steps)
+        if steps != schedule.steps:
+            report_text(plan, schedule, steps)
 
     def calibrate(self, tokens: TokenStream) -> None:
         quant = self.config.quant
@@ -108,15 +111,13 @@ class _Rehearsal:
             share = shares.scoring(self.model, self.text, self.context, None, self.runtime, hints, ranks)
         self._report_score("scoring", share, " without TTT, for comparison and on no clock" if ttt else "")
         if isinstance(ttt, PhasedLora):
-            self._score_with_lora(ttt)
+            self._score_with_lora(ttt, hints)
         elif ttt:
             with self._memory_for("ttt"):
                 share = shares.scoring(self.model, self.text, self.context, ttt, self.runtime, hints, ranks)
             self._report_score("ttt", share)
 
-    def _score_with_lora(self, ttt: PhasedLora) -> None:
-        from pgolf.scoring import lora_clock
-
+    def _score_with_lora(self, ttt: PhasedLora, hints: Tensor | None) -> None:
         with self._memory_for("ttt"):
             lora = lora_clock.project(ttt, self.model, self.text, self.context, self.runtime, self.plan.ranks)
         self.plan.figures |= {"lora_seconds": lora.seconds, "global_seconds": lora.global_seconds}
@@ -125,7 +126,7 @@ class _Rehearsal:
 
     @contextmanager
     def _memory_for(self, stage: str) -> Iterator[None]:
-        with timing.fresh_memory(stage, verdicts.memory_fix(stage, self.config), self.runtime):
+        with timing.fresh_memory(stage, verdicts.memory_fix(stage, self.config, self.plan.ranks), self.runtime):
             yield
 
     def _report_score(self, stage: str, share: shares.Share, detail: str = "") -> None:
@@ -138,5 +139,5 @@ class _Rehearsal:
             "warmup_seconds": share.warmup,
             "peak_gib": peak,
         }
-        warmup = f"; {share.warmup:.0f} s more to warm up and compile" if share.warmup >= 1 else ""
+        warmup = f"; {share.warmup:.0f} s of compiling, off the clock" if share.warmup >= 1 else ""
         self.plan.report(f"  {stage}", f"{share.seconds:.1f} s{detail}; {peak:.1f} GiB{warmup}")

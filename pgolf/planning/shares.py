@@ -44,7 +44,7 @@ class Steps(NamedTuple):
 
 class Share(NamedTuple):
     seconds: float
-    warmup: float = 0.0  # compiling, apart from the seconds
+    warmup: float = 0.0  # compiling on random tokens, which is on no clock
 
 
 def training(model: LanguageModel, tokens: TokenStream, config: Config, ranks: int) -> Steps:
@@ -99,7 +99,9 @@ def scoring(
     hints: Tensor | None,
     ranks: int,
 ) -> Share:
+    """What the first chunks spend on compiling counts once, as it does in a run."""
     scorer, starting = timed(lambda: Scorer(model, text, context, ttt, runtime, hints), runtime)
+    _, warmup = timed(scorer.warm_up, runtime)
     closing_seconds = timed(scorer.window_positions, runtime)[1]
     # A learner that remembers has its chunks from its settings. Any other fills every rank's batch.
     remembers = scorer.learner.remembers
@@ -110,11 +112,9 @@ def scoring(
     cold = min(_COLD_CHUNKS, len(chunks))
     _, cold_seconds = timed(lambda: [scorer.step() for _ in range(cold)], runtime)
     warm, warm_seconds = sample(scorer.step, runtime, len(chunks) - cold)
-    if not warm:
-        return Share(overhead + cold_seconds)
-    seconds_a_position = warm_seconds / _positions(chunks[cold : cold + warm])
-    warmup = max(0.0, cold_seconds - seconds_a_position * _positions(chunks[:cold]))
-    return Share(overhead + seconds_a_position * _positions(chunks), warmup)
+    if warm:
+        warm_seconds *= _positions(chunks[cold:]) / _positions(chunks[cold : cold + warm])
+    return Share(overhead + cold_seconds + warm_seconds, warmup)
 
 
 def busiest_shares(chunks: list[list[Window]], ranks: int, merged: int) -> list[list[Window]]:

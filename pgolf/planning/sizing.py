@@ -37,14 +37,14 @@ def report_text(plan: Plan, schedule: Schedule, steps: int | None) -> None:
     if steps is None:
         finding = f"{1000 * schedule.batch_tokens:,} tokens for every 1,000 steps"
         if available:
-            finding += f"; the {available:,} there are last {available // schedule.batch_tokens:,} steps, then repeat"
-        return plan.report("Training text", finding, training_tokens=None, passes=None)
+            finding += f"; the text has {available:,}, and repeats after {available // schedule.batch_tokens:,} steps"
+        return plan.report("Training text", finding, training_tokens=None, epochs=None)
     needed = steps * schedule.batch_tokens
-    passes = needed / available if available else None
+    epochs = needed / available if available else None
     finding = f"{needed:,} tokens for {steps:,} steps"
-    if passes is not None:
-        finding += f"; the {available:,} there are would be read {passes:.2f} times"
-    plan.report("Training text", finding, training_tokens=needed, passes=passes)
+    if epochs is not None:
+        finding += f"; the text has {available:,}, and is read {epochs:.2f} times"
+    plan.report("Training text", finding, training_tokens=needed, epochs=epochs)
 
 
 def calibrates_on_the_clock(config: Config) -> bool:

@@ -6,7 +6,7 @@ import torch
 
 from pgolf.config import Config
 from pgolf.planning.plan import Plan
-from pgolf.planning.sizing import calibrates_on_the_clock
+from pgolf.planning.sizing import calibrates_on_the_clock, rank_rows
 from pgolf.planning.timing import GIB
 from pgolf.scoring.contexts import Sliding
 from pgolf.scoring.lora import PhasedLora
@@ -45,12 +45,12 @@ def judge_memory(plan: Plan, config: Config) -> None:
     plan.report("Memory", f"{peak:.1f} GiB of {total:.1f}, in {stage}", peak_gib=peak, device_gib=total)
     if plan.ranks > 1 and peak + _NCCL_GIB > total:
         shortage = f"{stage} needs {peak:.1f} GiB of {total:.1f}, which leaves NCCL less than {_NCCL_GIB}"
-        plan.problems.append(f"{shortage}; {memory_fix(stage, config)}")
+        plan.problems.append(f"{shortage}; {memory_fix(stage, config, plan.ranks)}")
 
 
-def memory_fix(stage: str, config: Config) -> str:
+def memory_fix(stage: str, config: Config, ranks: int) -> str:
     if stage == "training":
-        rows = config.train.micro_batch_tokens // config.train.window
+        rows = min(config.train.micro_batch_tokens // config.train.window, rank_rows(config.train, ranks))
         if rows > 1:
             return f"lower train.micro_batch_tokens, as in train.micro_batch_tokens={rows // 2 * config.train.window}"
         return "lower train.window and train.micro_batch_tokens together"
