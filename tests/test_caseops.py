@@ -23,10 +23,12 @@ def tokenizer():
 
 @pytest.fixture
 def published(tokenizer, tmp_path):
-    """Two shards in the published layout. Their sidecars count up, as no byte rule would."""
+    """Two shards in the published layout. Their sidecars give each document's bytes to its first target."""
     tokens = np.concatenate(list(tokenizer.encode(["The NASA", "A second document"])))
     write_shards([tokens], tmp_path, len(tokens) - 3, prefix="fineweb_val_")
-    write_shards([np.arange(len(tokens))], tmp_path, len(tokens) - 3, prefix="fineweb_val_bytes_")
+    sizes = np.zeros(len(tokens))
+    sizes[np.flatnonzero(tokens == tokenizer.bos) + 1] = 8, 17
+    write_shards([sizes], tmp_path, len(tokens) - 3, prefix="fineweb_val_bytes_")
     write_shards([tokens], tmp_path, prefix="fineweb_train_")
     return Shards(str(tmp_path / "fineweb_train_*.bin"), str(tmp_path / "fineweb_val_*.bin"), None, caseops=True)
 
@@ -98,7 +100,7 @@ def test_sidecars_give_the_bytes_and_are_not_read_as_tokens(tokenizer, published
         == tokens.tolist()
         == published.tokens("train", tokenizer, tmp_path).read(0, len(tokens)).tolist()
     )
-    assert text.target_bytes.tolist() == list(range(1, len(tokens)))
+    assert text.target_bytes[text.document_starts].tolist() == [8, 17][:max_docs]
 
 
 @pytest.mark.parametrize(

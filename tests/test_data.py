@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from tiny import configured, documents, stream_of, write_jsonl
 
 from pgolf.data.batches import batches
-from pgolf.data.documents import find_files, read_documents
+from pgolf.data.documents import read_documents
+from pgolf.data.patterns import find_files
 from pgolf.data.shards import TokenStream, read_blocks, write_shards
 from pgolf.data.sources import PythonDocs, Text
 from pgolf.data.tokenizer import Tokenizer
@@ -52,6 +53,10 @@ def bytes_of(tokenizer, *texts):
         ("packed.jsonl.xz", lzma.compress(LINES)),
         ("packed.jsonl.bz2", bz2.compress(LINES)),
         ("notepad.jsonl.txt", LINES),
+        ("scrapy.jl", LINES),
+        ("again.jsonl.1", LINES),
+        ("part-00000", b"\xef\xbb\xbf\r\n " + LINES),
+        ("export.txt.gz", gzip.compress(LINES)),
         ("pandas.parquet.gzip", parquet(text=TEXTS)),
         ("rows [1].PARQUET", parquet(url=[1, 2, 3], text=[TEXTS[0], "", TEXTS[1]])),
         ("categories.parquet", parquet(text=pyarrow.array(TEXTS).dictionary_encode())),
@@ -83,6 +88,11 @@ def test_a_text_file_is_one_document(tmp_path):
         ("a.jsonl.bz2", bz2.compress(LINES)[:-9], "a.jsonl.bz2 cannot be read"),
         ("a.jsonl.zst", pyarrow.compress(LINES, "zstd", asbytes=True), "a.jsonl.zst must be unpacked"),
         ("a.CSV.gz", gzip.compress(b"id,text\n1,one\n2,two\n"), "a.CSV.gz is a table; save it as Parquet"),
+        ("a.csv.1", b"id,text\n1,one\n", "a.csv.1 is a table"),
+        ("xab", LINES[9:] + LINES, "xab, line 1: not a JSON object"),
+        ("a.dat", b'{"body": "x"}', "line 1: no field 'text'"),
+        ("a.dat", b'"One."\n"Two."\n', "line 1: expected an object"),
+        ("a.dat", json.dumps([{"text": "x"}]).encode(), "line 1: expected an object"),
         ("a.jsonl.gz", LINES, "a.jsonl.gz cannot be read"),
         ("a.jsonl", LINES + '{"text": "café"}'.encode("cp1252"), "a.jsonl, line 3: not UTF-8"),
         ("a.parquet", parquet(body=TEXTS), r"a.parquet: no column 'text' among \['body'\].*data.field"),
@@ -94,6 +104,34 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         list(read_documents([tmp_path / name], "text"))
+
+
+@pytest.mark.parametrize("text", ['{"title": "Tides"}\nThe sea rose.\nIt fell.', '"Hello."\nShe left.', "[1] A note."])
+def test_prose_with_some_json_in_it_is_prose(tmp_path, text):
+    (tmp_path / "page.md").write_text(text)
+    assert list(read_documents([tmp_path / "page.md"], "text")) == [text]
+
+
+@pytest.mark.parametrize("name", ["set [1]", "set ?", "set*", "set [!x]", "set ${1}"])
+def test_a_folders_name_is_never_a_pattern(tmp_path, monkeypatch, name):
+    for folder in (tmp_path / name, tmp_path / "set 1"):
+        folder.mkdir()
+        for file in ("train-0.jsonl", "val [1].jsonl", "val 1.jsonl"):
+            (folder / file).touch()
+    home = tmp_path / name
+    monkeypatch.chdir(home)
+    monkeypatch.setenv("HOME", str(home))
+    anchored = Text("train-*.jsonl", "val [1].jsonl", "sp.model", "text").anchored()
+    assert anchored.anchored() == anchored
+    assert "${" not in repr(anchored)
+    monkeypatch.chdir(tmp_path)
+    unescaped = Text(f"{home}/train-*.jsonl", f"{home}/val [1].jsonl", None, "text")  # as older checkpoints have it
+    for source in (anchored, unescaped, unescaped.anchored(), Text("~/train-*.jsonl", "~/val [1].jsonl", None, "text")):
+        assert source.files("train", tmp_path) == [home / "train-0.jsonl"]
+        assert source.files("val", tmp_path) == [home / "val [1].jsonl"]
+    home.rename("moved")
+    with pytest.raises(UserError, match="matches no file"):
+        anchored.files("train", tmp_path)
 
 
 def test_a_column_that_is_there_twice_is_refused(tmp_path):

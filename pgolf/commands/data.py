@@ -1,6 +1,5 @@
 """`pgolf data`: text becomes a tokenizer and shards in the challenge's layout. Shards that exist are only counted."""
 
-import glob
 import json
 import shlex
 from dataclasses import asdict, dataclass, fields
@@ -12,6 +11,7 @@ from omegaconf import OmegaConf
 from pgolf import ranks
 from pgolf.config import Job, build_component
 from pgolf.data.fineweb import CASEOPS_SUFFIX, dataset_folder, tokenizer_file
+from pgolf.data.patterns import escaped
 from pgolf.data.shards import SHARD_TOKENS, TokenStream
 from pgolf.data.sidecars import without_sidecars
 from pgolf.data.sources import Source, Split, Text
@@ -77,7 +77,7 @@ def _prepare(source: Text, settings: Preparation, cache: Path, out: Path) -> Non
         write_atomically(model, tokenizer.model)
 
     cached_folder(dataset, write)
-    paths = {split: Path(glob.escape(str(dataset)), f"fineweb_{split}_*.bin") for split in reversed(_SPLITS)}
+    paths = {split: Path(escaped(dataset), f"fineweb_{split}_*.bin") for split in reversed(_SPLITS)}
     overrides = [shlex.quote(f"data.{key}={_for_hydra(path)}") for key, path in [*paths.items(), ("tokenizer", model)]]
     log.info(f"To train on it: data=shards {' '.join(overrides)}{' data.caseops=true' * source.caseops}")
 
@@ -109,4 +109,4 @@ def _report(found: Survey, folder: Path) -> None:
 
 def _for_hydra(path: Path) -> str:
     """Quoted, a value may hold spaces, commas and brackets."""
-    return '"' + str(path).replace('"', '\\"') + '"'
+    return '"' + str(path).replace('"', '\\"').replace("${", "\\${") + '"'

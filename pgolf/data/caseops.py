@@ -19,6 +19,11 @@ def restore_case(folded: str) -> str:
     return _MARKED.sub(lambda marked: marked[1] or (marked[2] or marked[3] or "").upper(), folded)
 
 
+def is_folded(text: str) -> bool:
+    """Whether it has no capitals, but markers that stand for some."""
+    return not _CAPITAL.search(text) and bool(_CAPITAL.search(restore_case(text)))
+
+
 def _fold_word(match: re.Match[str]) -> str:
     word = match[0]
     if len(word) > 1 and word.isupper():

@@ -1,53 +1,65 @@
 """Documents from files: one for each line of JSONL or row of Parquet, or one for a whole text file."""
 
 import bz2
-import glob
 import gzip
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from pgolf.data.patterns import find_files as find_files
 from pgolf.errors import UserError, require
 
 _OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".gzip": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv", ".xlsx", ".arrow")
 _ARCHIVES = (".zst", ".zip", ".tar", ".tgz", ".7z")
+_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\s*\[\s*".*\]\s*$')  # a line that opens an object, or is a list
+_STRING = re.compile(r'\s*"([^"\\]|\\.)*"\s*$')
+_LINES_LOOKED_AT = 100
 _PARQUET_ROWS, _PARQUET_BUFFER = 256, 1 << 20  # without a buffer, a whole row group is read at once
-
-
-def find_files(pattern: str | None, key: str) -> list[Path]:
-    """The files that the setting `key` names, in name order."""
-    if not pattern:
-        raise UserError(f"{key} is not set; give {key}=GLOB")
-    path = Path(pattern).expanduser()
-    require(not path.is_dir(), f"{key}={pattern} is a folder; name its files, as in {key}='{path / '*'}'")
-    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    files = sorted(match for match in matches if match.is_file())
-    require(files, f"{key}={pattern} matches no file")
-    return files
 
 
 def read_documents(files: Iterable[Path], field: str) -> Iterator[str]:
     """Documents that hold nothing but white space are left out."""
     for path in files:
         read = {"jsonl": _json_lines, "parquet": _parquet_rows, "text": _whole_file}[format_of(path)]
-        try:
+        with _reading(path):
             yield from filter(str.strip, read(path, field))
-        except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-            raise UserError(f"{path} cannot be read: {error}") from None
 
 
 def format_of(path: Path) -> Literal["jsonl", "parquet", "text"]:
-    """An editor may have added .txt to the name, and pandas calls Parquet that is packed inside .parquet.gzip."""
-    kinds = [suffix for suffix in map(str.lower, path.suffixes) if suffix not in (*_OPENERS, ".txt")]
+    """An editor may have added .txt to the name, a download .1, and pandas calls packed Parquet .parquet.gzip."""
+    suffixes = [suffix.lower() for suffix in path.suffixes if not suffix[1:].isdigit()]
+    kinds = [suffix for suffix in suffixes if suffix not in (*_OPENERS, ".txt")]
     kind = kinds[-1] if kinds else None
     require(kind not in _TABLES, f"{path} is a table; save it as Parquet or JSONL, which have a document in each row")
     require(kind not in _ARCHIVES, f"{path} must be unpacked first; only .gz, .xz and .bz2 are read as they are")
-    return "parquet" if kind == ".parquet" else "jsonl" if kind in _JSON_LINES else "text"
+    if kind == ".parquet":
+        return "parquet"
+    return "jsonl" if kind in _JSON_LINES or _holds_json_lines(path) else "text"
+
+
+def _holds_json_lines(path: Path) -> bool:
+    """By its first lines. Half are enough, so that a broken record is reported and does not make the rest prose."""
+    with _reading(path):
+        lines = list(islice((line for _, line in _lines(path) if line.strip()), _LINES_LOOKED_AT))
+    records = sum(bool(_RECORD.match(line)) for line in lines)
+    only_strings = len(lines) > 1 and all(map(_STRING.match, lines))  # some lines of a novel are quoted too
+    return only_strings or 2 * records >= max(1, len(lines))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:

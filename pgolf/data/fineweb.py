@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from pgolf.data.hub import fetch
+from pgolf.data.patterns import anchored_path
 from pgolf.data.shards import SHARD_TOKENS, TokenStream
 from pgolf.data.sidecars import sidecar_of, without_sidecars
 from pgolf.data.sources import Shards, Source, Split, Text
@@ -55,7 +56,7 @@ class _FineWeb(Source):
             )
 
     def anchored(self) -> Source:
-        return replace(super().anchored(), folder=str(self._root.absolute()))  # type: ignore[call-arg]
+        return replace(super().anchored(), folder=anchored_path(self.folder))  # type: ignore[call-arg]
 
     @property
     def _root(self) -> Path:

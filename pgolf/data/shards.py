@@ -4,10 +4,14 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pgolf.errors import require
+
+if TYPE_CHECKING:
+    from pgolf.data.manifests import RawText
 
 _MAGIC, _VERSION, _HEADER_BYTES = 20240520, 1, 1024
 SHARD_TOKENS = 100_000_000
@@ -40,6 +44,10 @@ def read_blocks(files: Iterable[Path], bos: int, vocab_size: int) -> Iterator[np
         yield rest
 
 
+def split_documents(tokens: np.ndarray, bos: int) -> list[np.ndarray]:
+    return np.split(tokens, np.flatnonzero(tokens[1:] == bos) + 1)
+
+
 def _cut(documents: Iterable[np.ndarray], shard_tokens: int) -> Iterator[tuple[int, np.ndarray]]:
     """The parts of documents, each after the number of its shard."""
     written = 0
@@ -56,6 +64,7 @@ class TokenStream:
 
     def __init__(self, files: Sequence[Path], vocab_size: int, sidecar: "TokenStream | None" = None) -> None:
         self._files, self._vocab_size, self.sidecar = files, vocab_size, sidecar
+        self.raw: RawText | None = None  # known from a manifest
         self._shards = [_map(file) for file in files]
         self._starts = [0, *accumulate(map(len, self._shards))]
 

@@ -6,12 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from pgolf import ranks
-from pgolf.data.documents import find_files, format_of, read_documents
+from pgolf.data.documents import format_of, read_documents
+from pgolf.data.evidence import mismatch
+from pgolf.data.manifests import MANIFESTS, Manifest, RawText, check_manifests, raw_text_of
+from pgolf.data.patterns import anchored_path, anchored_pattern, find_files
 from pgolf.data.python_docs import python_documents
 from pgolf.data.shards import SHARD_TOKENS, TokenStream, write_shards
 from pgolf.data.sidecars import read_sidecars, without_sidecars, write_sidecars
@@ -63,7 +66,9 @@ class Source(Settings, ABC):
         shards = ranks.from_first(lambda: self.shards(split, tokenizer, cache))
         stream = TokenStream(shards, tokenizer.size, read_sidecars(shards) if self._has_sidecars(split) else None)
         require(len(stream) > 1, f"data.{split}={getattr(self, split) or self.component} holds no text")
+        ranks.from_first(lambda: self._check_maker(shards, tokenizer))
         if split == "val":
+            stream.raw = raw_text_of(shards)
             self.check_validation(stream, tokenizer)
         return stream
 
@@ -76,9 +81,17 @@ class Source(Settings, ABC):
 
     def anchored(self) -> "Source":
         """With absolute paths, to be found again from any working directory."""
-        paths = {key: getattr(self, key) for key in ("train", "val", "tokenizer")}
-        absolute: dict[str, Any] = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
-        return replace(self, **absolute)
+        return replace(
+            self,
+            train=self.train and anchored_pattern(self.train),
+            val=self.val and anchored_pattern(self.val),
+            tokenizer=self.tokenizer and anchored_path(self.tokenizer),
+        )
+
+    def _check_maker(self, shards: list[Path], tokenizer: Tokenizer) -> None:
+        """A source that is handed the tokenizer may spell its text as it likes, so its tokens alone only warn."""
+        if reason := mismatch(check_manifests(shards, tokenizer), tokenizer):
+            log.warning(f"It seems that {reason}")
 
     def _has_sidecars(self, split: Split) -> bool:
         return self.caseops and split == "val"
@@ -92,9 +105,13 @@ class Shards(Source):
         return self.files(split, cache)
 
     def files(self, split: Split, cache: Path) -> list[Path]:
-        files = without_sidecars(super().files(split, cache))
+        files = [file for file in without_sidecars(super().files(split, cache)) if file.name not in MANIFESTS.values()]
         require(files, f"data.{split}={getattr(self, split)} matches only byte sidecars; name the shards of tokens")
         return files
+
+    def _check_maker(self, shards: list[Path], tokenizer: Tokenizer) -> None:
+        if reason := mismatch(check_manifests(shards, tokenizer), tokenizer):
+            raise UserError(reason)
 
 
 @dataclass(frozen=True)
@@ -107,7 +124,8 @@ class Text(Source):
         return read_documents(self.files(split, cache), self.field)
 
     def shards(self, split: Split, tokenizer: Tokenizer, cache: Path) -> list[Path]:
-        key = self._key(split, cache, tokenizer.sha256, self._has_sidecars(split))
+        extras = split == "val" and (MANIFESTS[split], self.caseops)  # what is written beside validation's shards
+        key = self._key(split, cache, tokenizer.sha256, extras)
         folder = cached_folder(cache / "tokens" / key, lambda draft: self.write(split, tokenizer, cache, draft))
         return without_sidecars(sorted(folder.glob("*.bin")))
 
@@ -125,6 +143,9 @@ class Text(Source):
         write_shards(self._encode(split, tokenizer, cache, workers), folder, shard_tokens, prefix)
         if self._has_sidecars(split):
             write_sidecars(folder, tokenizer, shard_tokens, prefix)
+        shards = without_sidecars(sorted(folder.glob(f"{prefix}*.bin")))
+        raw = RawText.measure(self.documents(split, cache), shards, tokenizer) if split == "val" else None
+        Manifest.of(shards, tokenizer, raw).write(folder / MANIFESTS[split])
 
     def default_tokenizer(self, size: int, cache: Path) -> Path:
         def train(folder: Path) -> None:

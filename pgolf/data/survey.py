@@ -5,9 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from pgolf.data.shards import TokenStream, read_blocks
+from pgolf.data.shards import TokenStream, read_blocks, split_documents
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.progress import progress
 
@@ -42,7 +40,7 @@ def _digests(shards: Sequence[Path], tokenizer: Tokenizer, counts: Counts) -> It
     total = len(TokenStream(shards, tokenizer.size))
     with progress("Counting") as advance:
         for block in read_blocks(shards, tokenizer.bos, tokenizer.size):
-            documents = np.split(block, np.flatnonzero(block[1:] == tokenizer.bos) + 1)
+            documents = split_documents(block, tokenizer.bos)
             counts.documents += len(documents)
             counts.tokens += len(block)
             counts.bytes += int(tokenizer.target_bytes(block).sum())

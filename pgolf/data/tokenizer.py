@@ -7,7 +7,9 @@ import random
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import sentencepiece as spm
@@ -19,6 +21,13 @@ _WORD_START = "▁"
 _SENTENCE_CHARACTERS = 1000  # the trainer skips what is longer than 4,192 bytes
 _TRAINING_SENTENCES = 250_000  # some 70 MB, which bounds the trainer's memory
 _BATCH_CHARACTERS = 1 << 20  # for each thread
+
+
+class _PieceTable(NamedTuple):
+    length: np.ndarray  # in bytes, without a leading mark
+    is_text: np.ndarray
+    starts_word: np.ndarray
+    ends_word: np.ndarray
 
 
 class Tokenizer:
@@ -34,9 +43,13 @@ class Tokenizer:
         self.sha256 = hashlib.sha256(model).hexdigest()
         self.size: int = self._pieces.vocab_size()
         self.bos: int = self._pieces.bos_id()
+        self.unknown: int = self._pieces.unk_id()
         require(self.bos >= 0, f"{name} has no BOS token, which must start every document")
         require(self.size <= 1 << 16, f"{name} has {self.size:,} pieces; shards hold at most 65,536")
         self.caseops = not any(self._pieces.is_unknown(self._pieces.piece_to_id(marker)) for marker in MARKERS)
+        word, spaced = self._pieces.normalize("a"), self._pieces.normalize(" a")
+        self._keeps_first_space = spaced != word and not word.startswith(_WORD_START)
+        self._adds_last_space = word.endswith(_WORD_START)
 
     @classmethod
     def read(cls, path: str | Path) -> "Tokenizer":
@@ -86,30 +99,78 @@ class Tokenizer:
 
     def decode(self, tokens: np.ndarray) -> str:
         """The text of one document, as far as normalisation kept it."""
-        text = self._pieces.decode(tokens.tolist())
+        text = self._spell(tokens)
         return restore_case(text) if self.caseops else text
 
+    def respell(self, tokens: np.ndarray) -> list[int]:
+        """The tokens that this tokenizer would choose for the text of `tokens`."""
+        return self._pieces.encode(self._spell(tokens))
+
+    def text_tokens(self, tokens: np.ndarray) -> np.ndarray:
+        """Without control, unknown and unused pieces."""
+        return tokens[self._table.is_text[tokens]]
+
+    def decoded_bytes(self, tokens: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Of each document, by SentencePiece's decoder. What it prints for an unknown piece is no text."""
+        documents = (tokens[start:end] for start, end in pairwise([*starts.tolist(), len(tokens)]))
+        return np.array([len(self.decode(self.text_tokens(document)).encode()) for document in documents], np.int64)
+
     def target_bytes(self, tokens: np.ndarray) -> np.ndarray:
-        """The bytes of text that each of tokens[1:] stands for."""
-        length, is_text, starts_word = self._byte_tables
+        """The bytes of text that each of tokens[1:] stands for: the challenge's rule, mended for other spaces."""
+        _, _, starts_word, ends_word = self._table
+        sizes = self.table_bytes(tokens)
+        opens = tokens[:-1] == self.bos
+        closes = np.append(tokens[2:] == self.bos, True)[: len(sizes)]
+        spelled = self._spelled_spaces(tokens[1:])
+        sizes[spelled] = sizes[spelled + 1] = 0  # the last of the three bytes is the space
+        if self._keeps_first_space:
+            sizes[opens] += starts_word[tokens[1:][opens]]
+        else:
+            sizes[spelled[opens[spelled]] + 2] = 0
+        if self._adds_last_space:
+            sizes[closes] -= ends_word[tokens[1:][closes]]
+            sizes[spelled[closes[spelled + 2]] + 2] = 0
+        return sizes.clip(0, out=sizes)
+
+    def table_bytes(self, tokens: np.ndarray) -> np.ndarray:
+        """The challenge's rule to the letter. It foresees only tokenizers that spell spaces as the challenge's do."""
+        length, is_text, starts_word, _ = self._table
         lengths = length[tokens]
         if self.caseops:
             lengths[self._marking(tokens)] = 0
         return lengths[1:] + (starts_word[tokens[1:]] & is_text[tokens[:-1]])
 
     @cached_property
-    def _byte_tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _table(self) -> _PieceTable:
         pieces = self._pieces
         length = np.zeros(self.size, np.int16)
-        is_text, starts_word = np.zeros((2, self.size), bool)
+        is_text, starts_word, ends_word = np.zeros((3, self.size), bool)
         for token in range(self.size):
             if not (pieces.is_control(token) or pieces.is_unknown(token) or pieces.is_unused(token)):
                 piece = pieces.id_to_piece(token)
                 is_text[token], starts_word[token] = True, piece.startswith(_WORD_START)
+                ends_word[token] = piece.endswith(_WORD_START)
                 # Any further marks are spaces too, of one byte each and not the mark's three.
                 text = piece.removeprefix(_WORD_START).replace(_WORD_START, " ")
                 length[token] = 1 if pieces.is_byte(token) else len(text.encode())
-        return length, is_text, starts_word
+        return _PieceTable(length, is_text, starts_word, ends_word)
+
+    def _spell(self, tokens: np.ndarray) -> str:
+        # Behind another piece the decoder drops no space. Left to itself, it drops some of the text's own, and keeps
+        # some that the encoder added. A mark that was spelled in fallback bytes it does not turn into a space at all.
+        lead = len(self._pieces.decode([self.unknown]))
+        text = self._pieces.decode([self.unknown, *tokens.tolist()])[lead:].replace(_WORD_START, " ")
+        if not self._keeps_first_space:
+            text = text.removeprefix(" ")
+        if self._adds_last_space:
+            text = text.removesuffix(" ")
+        return text
+
+    def _spelled_spaces(self, tokens: np.ndarray) -> np.ndarray:
+        """Where three fallback bytes begin that spell the mark, for want of a piece."""
+        first, second, third = self._pieces.piece_to_id([f"<0x{byte:02X}>" for byte in _WORD_START.encode()])
+        starts = np.flatnonzero((tokens[:-2] == first) & (first != self.unknown))
+        return starts[(tokens[starts + 1] == second) & (tokens[starts + 2] == third)]
 
     def _marking(self, tokens: np.ndarray) -> np.ndarray:
         """Which tokens act as CaseOps markers. One that is escaped is a character of the text."""

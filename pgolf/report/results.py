@@ -45,7 +45,8 @@ class Results:
         figures = {"val_bpb": None if diverged else score.bpb, "val_loss": None if diverged else score.loss}
         timing = {"seconds": seconds, "score_seconds": score_seconds}
         self.result["stages"].append({"name": name, **figures, **timing, "bytes": size})
-        self.note(**figures, val_targets=score.targets, val_bytes=score.bytes, partial=score.partial, diverged=diverged)
+        self.note(**figures, val_targets=score.targets, val_bytes=score.bytes, val_raw_bytes=score.raw_bytes)
+        self.note(partial=score.partial, diverged=diverged)
         if size is not None:
             self.note(artifact_bytes=size, over_cap=not within_cap(size))
         self._documents |= {"bytes": score.document_bytes.tolist(), f"{name}_nats": score.document_nats.tolist()}

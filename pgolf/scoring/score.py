@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from pgolf.data.counting import count_bytes
 from pgolf.data.shards import TokenStream
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import require
@@ -30,17 +31,26 @@ class Validation:
     target_bytes: np.ndarray
     document_starts: np.ndarray  # the position of each document's first target
     all_documents: int  # more than are here, if this is only a part
+    raw_bytes: int | None = None  # of the text before the tokenizer saw it, where that is known
+    overclaimed: int = 0  # the bytes that a sidecar claimed beyond the text's, which do not count
+    input_fingerprint: str = ""  # of the tokens and their bytes as stored: no correction of the count changes it
 
     @classmethod
     def read(cls, stream: TokenStream, tokenizer: Tokenizer, max_docs: int | None) -> "Validation":
         tokens = stream.read(0, len(stream))
         starts = np.union1d([0], np.flatnonzero(tokens[:-1] == tokenizer.bos))
-        if max_docs is not None and max_docs < len(starts):
-            tokens = tokens[: starts[max_docs]]
-        sidecar = stream.sidecar
-        target_bytes = tokenizer.target_bytes(tokens) if sidecar is None else sidecar.read(1, len(tokens) - 1)
+        all_documents, raw = len(starts), stream.raw
+        if max_docs is not None and max_docs < all_documents:
+            tokens, raw = tokens[: starts[max_docs]], raw and raw.first(max_docs)
+        starts = starts[starts < len(tokens) - 1]
+        require(len(starts), "the validation text has no bytes to score")
+        sidecar = None if stream.sidecar is None else stream.sidecar.read(1, len(tokens) - 1)
+        target_bytes, overclaimed = count_bytes(tokens, starts, tokenizer, sidecar, raw)
         require(target_bytes.any(), "the validation text has no bytes to score")
-        return cls(tokens, target_bytes, starts[starts < len(tokens) - 1], len(starts))
+        stored = fingerprint(
+            tokens.tobytes(), (tokenizer.table_bytes(tokens) if sidecar is None else sidecar).tobytes()
+        )
+        return cls(tokens, target_bytes, starts, all_documents, sum(raw.bytes) if raw else None, overclaimed, stored)
 
     @property
     def fingerprint(self) -> str:
@@ -54,7 +64,7 @@ class Validation:
         bands = _bands("document", np.arange(len(nats)) - starts.repeat(np.diff(starts, append=len(nats))), nats)
         if window_positions is not None:
             bands += _bands("window", window_positions, nats)
-        return Score(document_nats, document_bytes, len(nats), self.all_documents, bands)
+        return Score(document_nats, document_bytes, len(nats), self.all_documents, bands, self.raw_bytes)
 
 
 def _bands(within: Literal["document", "window"], positions: np.ndarray, nats: np.ndarray) -> list[Band]:
@@ -70,6 +80,7 @@ class Score:
     targets: int
     all_documents: int
     by_position: list[Band]
+    raw_bytes: int | None = None
 
     @property
     def bytes(self) -> int:

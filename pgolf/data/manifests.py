@@ -1,0 +1,136 @@
+"""Manifests say which tokenizer made a folder's shards: pgolf's own, and the challenge's. docs/formats.md has both."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from pgolf.data.shards import read_blocks, split_documents
+from pgolf.data.tokenizer import Tokenizer
+from pgolf.errors import UserError, require
+from pgolf.files import fingerprint, write_atomically
+from pgolf.progress import log
+
+MANIFESTS = {"train": "manifest.train.json", "val": "manifest.val.json"}
+_VERSION = 1
+_END_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class RawText:
+    """The documents as they were before the tokenizer saw them."""
+
+    bytes: list[int]  # of each
+    changed: list[int]  # those, counted from 0, that do not decode to themselves
+
+    @classmethod
+    def measure(cls, documents: Iterable[str], shards: Sequence[Path], tokenizer: Tokenizer) -> "RawText":
+        blocks = read_blocks(shards, tokenizer.bos, tokenizer.size)
+        encoded = (tokens for block in blocks for tokens in split_documents(block, tokenizer.bos))
+        raw = cls([], [])
+        for number, (tokens, text) in enumerate(zip(encoded, documents, strict=False)):  # a source may stop early
+            raw.bytes.append(len(text.encode()))
+            if tokenizer.decode(tokens) != text:
+                raw.changed.append(number)
+        return raw
+
+    def first(self, documents: int) -> "RawText":
+        return RawText(self.bytes[:documents], [number for number in self.changed if number < documents])
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tokenizer_sha256: str
+    shards: dict[str, str | None]  # each one's name and digest
+    raw: RawText | None = None
+
+    @classmethod
+    def of(cls, shards: Sequence[Path], tokenizer: Tokenizer, raw: RawText | None) -> "Manifest":
+        return cls(tokenizer.sha256, {shard.name: _digest(shard) for shard in shards}, raw)
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        with _reading(path):
+            stored = json.loads(path.read_bytes())
+            require(stored["version"] == _VERSION, f"{path} has format version {stored['version']}: upgrade pgolf")
+            raw = RawText(**stored["raw"]) if stored.get("raw") else None
+            return cls(stored["tokenizer_sha256"], dict(stored["shards"]), raw)
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, json.dumps({"version": _VERSION, **asdict(self)}).encode() + b"\n")
+
+    def describes(self, shard: Path) -> bool:
+        """Not if another file has taken the shard's name since."""
+        return shard.name in self.shards and self.shards[shard.name] in (None, _digest(shard))
+
+
+def check_manifests(shards: Sequence[Path], tokenizer: Tokenizer) -> list[Path]:
+    """Refuse shards that a manifest gives to another tokenizer. Returns those that none of pgolf's vouches for."""
+    vouched: set[Path] = set()
+    for folder in dict.fromkeys(shard.parent for shard in shards):
+        here = [shard for shard in shards if shard.parent == folder]
+        for path, manifest in _manifests_in(folder):
+            described = list(filter(manifest.describes, here))
+            require(
+                not described or manifest.tokenizer_sha256 == tokenizer.sha256,
+                f"the shards in {folder} were made with another tokenizer: {path.name} gives its SHA-256 as "
+                f"{manifest.tokenizer_sha256}. Name that one with data.tokenizer=",
+            )
+            vouched.update(described)
+        if not vouched.issuperset(here):
+            _check_challenge_manifest(here, tokenizer)
+    return [shard for shard in shards if shard not in vouched]
+
+
+def raw_text_of(shards: Sequence[Path]) -> RawText | None:
+    """Known only for all the shards of one manifest, in its order."""
+    for _, manifest in _manifests_in(shards[0].parent):
+        if [shard.name for shard in shards] == list(manifest.shards) and all(map(manifest.describes, shards)):
+            return manifest.raw
+    return None
+
+
+def _manifests_in(folder: Path) -> list[tuple[Path, Manifest]]:
+    return [(folder / name, Manifest.read(folder / name)) for name in MANIFESTS.values() if (folder / name).is_file()]
+
+
+def _check_challenge_manifest(shards: Sequence[Path], tokenizer: Tokenizer) -> None:
+    """It lies two folders above the shards. It holds no hash, so it can tell against a tokenizer but not vouch."""
+    folder = shards[0].parent.absolute()
+    path = folder.parent.parent / "manifest.json"
+    if folder.parent.name != "datasets" or not path.is_file():
+        return
+    with _reading(path):
+        manifest = json.loads(path.read_bytes())
+        if not (isinstance(manifest, dict) and {"datasets", "tokenizers"} <= manifest.keys()):
+            return  # another program's
+        tokenizers = {entry["name"]: entry for entry in manifest["tokenizers"]}
+        for dataset in (entry for entry in manifest["datasets"] if entry["name"] == folder.name):
+            entry = tokenizers.get(dataset["tokenizer_name"], {})
+            name = Path(entry.get("model_path", dataset["tokenizer_name"])).name  # the path may be its maker's
+            model = path.parent / "tokenizers" / name
+            same_file = not model.is_file() or model.read_bytes() == tokenizer.model
+            require(
+                same_file and entry.get("vocab_size", tokenizer.size) == tokenizer.size,
+                f"the shards in {folder} were made with another tokenizer: {path} names {name}",
+            )
+            found = sum(shard.name.startswith("fineweb_val_") for shard in shards)
+            if 0 < found < (listed := dataset.get("stats", {}).get("files_val", 0)):
+                log.warning(f"Only {found} of the {listed} validation shards that {path} lists are read.")
+
+
+def _digest(shard: Path) -> str:
+    """Of both ends, with the length in the header: hashing billions of tokens would hold up every run."""
+    with shard.open("rb") as file:
+        head = file.read(_END_BYTES)
+        file.seek(max(0, shard.stat().st_size - _END_BYTES))
+        return fingerprint(head, file.read())
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"the manifest {path} is cut or corrupt ({error!r}); restore it, or delete it") from None
