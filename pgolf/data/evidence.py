@@ -13,7 +13,8 @@ from pgolf.data.tokenizer import Tokenizer
 
 _GLANCE, _CLOSE_LOOK = 1 << 11, 1 << 16  # tokens: a fault in the first must hold in the second, past any odd document
 _STRAY_SHARE = 0.005  # normalising twice can change a few characters
-_STRAYS_PER_BREAK = 4  # the word at a cut, or beside an unknown piece, may be spelled otherwise the second time
+_CUT_WORD = 24  # tokens at either end are not judged: a part of a word may be spelled otherwise
+_STRAYS_PER_BREAK = 4  # and so may what is beside an unknown piece
 _CAPITAL_MARKERS = np.arange(4, 7)  # their tokens in a CaseOps tokenizer
 _MARKER_SHARE = 0.01
 _CASEOPS = "holds CaseOps tokens: they need their own tokenizer, and data.caseops=true"
@@ -35,11 +36,15 @@ def _fault(shard: Path, tokenizer: Tokenizer, count: int) -> str | None:
         return None
     if not tokenizer.caseops and _holds_markers(shard, tokens, tokenizer):
         return _CASEOPS
-    strays, breaks = 0, 1 + (tokens[0] != tokenizer.bos)  # either end may be cut
+    first = 0 if tokens[0] == tokenizer.bos else _CUT_WORD
+    last = len(tokens) - min(_CUT_WORD, len(tokens) // 4)
+    strays, breaks, start = 0, 1, 0
     for document in split_documents(tokens, tokenizer.bos):
-        text, inner = tokenizer.text_tokens(document), document[1:-1]  # an EOS at the end breaks nothing
-        strays += (Counter(text.tolist()) - Counter(tokenizer.respell(document))).total()
+        judged = tokenizer.text_tokens(document[max(0, first - start) : max(0, last - start)])
+        strays += (Counter(judged.tolist()) - Counter(tokenizer.respell(document))).total()
+        inner = document[1:-1]  # an EOS at the end breaks nothing
         breaks += len(inner) - len(tokenizer.text_tokens(inner))
+        start += len(document)
     if strays <= _STRAY_SHARE * len(tokens) + _STRAYS_PER_BREAK * breaks:
         return None
     return (
