@@ -76,7 +76,7 @@ def _prepare(job: Job) -> _Work:
     tokens = config.data.tokens("train", checkpoint.tokenizer, config.cache) if reads_training_text else None
     schedule = replace(config.train, log_every=1, save_seconds=None)
     source = (config.seed, schedule) if training else checksum("", checkpoint.model.state_dict())
-    texts = checkpoint.tokenizer.sha256, text.fingerprint, tokens and _sample(tokens)
+    texts = checkpoint.tokenizer.sha256, text.input_fingerprint, tokens and _sample(tokens)
     return _Work(config, checkpoint, text, tokens, fingerprint(checkpoint.model.architecture, source, *texts))
 
 
