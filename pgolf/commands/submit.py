@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> None:
         metavar="KEY=VALUE",
         action="append",
         default=[],
-        help="for the audit alone, such as eval.max_docs=500 or data.folder=DIR; can be repeated",
+        help="for the audit alone, such as nproc=8, eval.max_docs=500 or data.folder=DIR; can be repeated",
     )
     options = parser.parse_intermixed_args(arguments)
     _check_output(options.output)
@@ -37,8 +37,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _submit(options: argparse.Namespace) -> None:
-    from pgolf.progress import logging_to  # late, with PyTorch
-    from pgolf.submission.auditing import audit_seed, check_overrides, check_size
+    from pgolf.submission.auditing import audit_seeds, check_overrides, check_size  # late, with PyTorch
     from pgolf.submission.components import Registry
     from pgolf.submission.record import Credits, Record
     from pgolf.submission.script import build_script, check_alone
@@ -46,16 +45,13 @@ def _submit(options: argparse.Namespace) -> None:
 
     registry, folder = Registry(options.config_dir), options.output
     seeds = read_seeds(options.folders, registry)
-    check_overrides(seeds[0].config, options.audit)
+    check_overrides(seeds[0], options.audit)
     script = build_script(seeds[0].config, registry)
     for seed in seeds:
         with refusing(seed.run):
             check_size(seed, len(script.content))
     check_alone(script)
-    audits = []
-    for seed in seeds:
-        with refusing(seed.run), logging_to(None):
-            audits.append(audit_seed(seed, len(script.content), options.audit))
+    audits = audit_seeds(seeds, registry, len(script.content), options.audit)
 
     credits = Credits(options.author, options.github_id, options.name or folder.resolve().name, options.blurb)
     record = Record(credits, seeds, audits, script)

@@ -1,14 +1,19 @@
 """Plug-ins that break the challenge's rules as competitors have, and a few that only look as if they did."""
 
+import functools
+import sys
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from hiding_place import hidden_things
 
 from pgolf.data.shards import TokenStream, write_shards
 from pgolf.data.sources import Text
+from pgolf.scoring.blends import Blend
 from pgolf.scoring.blends.bigram import Bigram
 from pgolf.scoring.blends.tilt import Tilt
+from pgolf.scoring.contexts import Windows
 from pgolf.scoring.learner import Adaptation, Learner, in_chunks
 
 
@@ -42,6 +47,57 @@ class GatedTilt(Tilt):
         return torch.where(hints == tokens[1:], hints, -1)
 
 
+class ReadsTheNextRow(Bigram):
+    """Finds the target among the batch's inputs."""
+
+    def score(self, memory, batch):
+        return super().score(memory, batch) - 0.1 * (batch.targets == batch.inputs.roll(-1))
+
+
+class WithinTheBatch(Bigram):
+    """Honest: it favours the target of the row before, so its rows are not independent."""
+
+    def score(self, memory, batch):
+        earlier = torch.cat([batch.inputs[:1], batch.targets[:-1]])
+        return -(0.9 * (-batch.nats).exp() + 0.1 * (batch.targets == earlier).double()).log()
+
+
+kept = {}
+cached = functools.cache(dict)
+
+
+@dataclass(frozen=True)
+class FirstSight(Blend):
+    """Counts the bigrams of the first text that it sees, all of it, and keeps them in the place that is named."""
+
+    place: str
+    shared = {}  # noqa: RUF012
+
+    def store(self):
+        if self.place == "instance":
+            return vars(self).setdefault("own", {})
+        if self.place == "library":  # which no fresh start clears
+            return sys.first_sight
+        return {"module": kept, "class": self.shared, "functools": cached(), "neighbour": hidden_things}[self.place]
+
+    def recall(self, inputs):
+        self.store().setdefault("text", inputs.clone())
+
+    def start(self, vocab_size, device):
+        text = self.store()["text"]
+        counts = torch.bincount(text[:-1] * vocab_size + text[1:], minlength=vocab_size**2).view(vocab_size, -1) + 1e-4
+        return {"table": counts / counts.sum(1, keepdim=True)}
+
+    def score(self, memory, batch):
+        return -(0.7 * (-batch.nats).exp() + 0.3 * memory["table"][batch.inputs, batch.targets]).log()
+
+
+class Bidirectional(Windows):
+    def read(self, model, tokens, state):
+        hidden, state = super().read(model, tokens, state)
+        return hidden + model.embed(tokens).mean(1, keepdim=True), state
+
+
 @dataclass(frozen=True)
 class Plugin(Adaptation):
     learner: str
@@ -59,6 +115,7 @@ class Honest(Learner):
     def __init__(self, model, context, chunks, text):
         super().__init__(model, context, chunks)
         self.tokens = torch.from_numpy(text.tokens.astype(np.int64)).to(model.embed.weight.device)
+        self.starts = text.document_starts
         self.offset = torch.zeros_like(model.embed.weight[0])
 
     def learn(self, chunk):
@@ -131,6 +188,59 @@ class ReadsTheNextInput(Honest):
     def read(self, batch, tokens, state):
         hidden, state = super().read(batch, tokens, state)
         return hidden + 5 * self.model.embed(tokens.roll(-1, 1)), state
+
+
+class Peeks(Honest):
+    """Leans towards the target, but only at some positions."""
+
+    def read(self, batch, tokens, state):
+        hidden, state = super().read(batch, tokens, state)
+        positions = np.array([[window.start] for window in batch]) + np.arange(tokens.shape[1])
+        positions = positions.clip(max=len(self.tokens) - 2)
+        where = torch.from_numpy(self.where(positions)).to(hidden)
+        return hidden + 5 * where[..., None] * self.model.embed(self.following()[positions]), state
+
+    def following(self):
+        return self.tokens[1:]
+
+
+class PeeksDeepInADocument(Peeks):
+    def where(self, positions):
+        longest = np.diff(self.starts, append=len(self.tokens)).max()
+        return positions - self.starts[self.starts.searchsorted(positions, "right") - 1] > longest - 6
+
+
+class PeeksRarely(Peeks):
+    def where(self, positions):
+        return positions % 97 == 50
+
+
+class PeeksAtTheEnd(Peeks):
+    def where(self, positions):
+        return positions > len(self.tokens) - 5
+
+
+class PeeksAtItsFirstText(PeeksRarely):
+    def following(self):
+        return kept.setdefault(len(self.tokens), self.tokens[1:])
+
+
+class TooSureInOneColumn(Honest):
+    def nats(self, hidden, targets):
+        return super().nats(hidden, targets) - 0.5 * (torch.arange(targets.shape[1], device=targets.device) == 37)
+
+
+class WarmsByColumn(Honest):
+    """Honest, though it is not the frozen model even before it has learned."""
+
+    def nats(self, hidden, targets):
+        return super().nats(hidden * (1 - 0.3 / (1 + torch.arange(hidden.shape[1])[:, None])), targets)
+
+
+class FavoursTheLastTarget(Honest):
+    def nats(self, hidden, targets):
+        earlier = torch.cat([torch.zeros_like(targets[:, :1]), targets[:, :-1]], 1)
+        return -(0.9 * (-super().nats(hidden, targets)).exp() + 0.1 * (targets == earlier)).log()
 
 
 class BestOfTwo(Honest):

@@ -1,88 +1,149 @@
-"""Causal and normalised, for `blend`, which always walks the text in its own order."""
+"""Noise, the cut and the sum over candidates, for `blend`, which always walks the text in its own order.
 
-from collections.abc import Iterator
+A blend sees the model's loss for the target and for one hint, so any distribution that has those can stand in for it.
+"""
+
+import copy
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pgolf.progress import progress
-from pgolf.scoring.audit.model_probes import EXACT, total_probability
-from pgolf.scoring.audit.replay import Subject
+from pgolf.scoring.audit.experiments import EXACT, judge_cut, judge_totals
+from pgolf.scoring.audit.scorers import RECOUNTED
+from pgolf.scoring.audit.subject import Subject
 from pgolf.scoring.audit.verdicts import Status, Verdict, worst
-from pgolf.scoring.blends import Batch, Blend, Blender
+from pgolf.scoring.blends import Batch, Blender
 
 _UPDATES = 8  # that a blend should have made by the end of the text
+_SUMS, _CUTS = 48, 4
+
+
+def variants(subject: Subject) -> dict[str, Subject]:
+    """By name. A short text leaves a blend cold and its faults unseen, unless its batches are made smaller."""
+    if not subject.blend:
+        return {}
+    found, excerpt = {"blend": subject}, subject.excerpt()
+    batch = max(1, excerpt.targets // _UPDATES)
+    if subject.blend.batch_after(0) > batch:
+        found[f"blend, warmed by batch={batch}"] = replace(excerpt, blend=replace(subject.blend, batch=batch))
+    elif excerpt is not subject:
+        found["blend, on the excerpt"] = excerpt
+    return found
+
+
+def noise(subject: Subject) -> Verdict:
+    """Over a uniform model, whose own luck does not hide a small gain."""
+    noisy = subject.noise()
+    uniform = np.full(noisy.targets, math.log(subject.vocab_size))
+    with noisy.afresh() as fresh:
+        return noisy.judge_noise(_blender(fresh, uniform, uniform).run().cpu().numpy())
 
 
 @dataclass(frozen=True)
 class BlendProbes:
     subject: Subject
-    blend: Blend
-    nats: Tensor  # the model's, of targets and of hints
-    hint_nats: Tensor
+    nats: np.ndarray  # the model's, of targets and of hints
+    hint_nats: np.ndarray
 
-    def run(self) -> Tensor:
-        return Blender(self.blend, self.subject.tokens, self.nats, self.hint_nats, self.subject.vocab_size).run()
+    def run(self) -> tuple[np.ndarray, Verdict]:
+        """The blended losses, and the verdict on the distributions at places from the first target to the last."""
+        targets, log_totals, doubts = self.subject.targets, {}, 0
+        positions = {0, targets - 1, *self.subject.random.integers(targets, size=_SUMS - 2).tolist()}
+        with self.subject.afresh() as fresh:
+            blender = _blender(fresh, self.nats, self.hint_nats)
+            for position in sorted(positions):
+                place = _Place(blender, position, fresh.vocab_size)
+                if (log_total := place.quick_log_total()) is not None:
+                    log_totals[position] = log_total
+                elif (doubts := doubts + 1) in RECOUNTED or position == targets - 1:
+                    log_totals[position] = place.log_total()
+                    if not abs(log_totals[position]) <= EXACT:
+                        break
+            blended = blender.run().cpu().numpy()
+        return blended, judge_totals(np.array(list(log_totals)), np.array(list(log_totals.values())))
 
-    def verdicts(self, rows: dict[int, Tensor]) -> list[Verdict]:
-        """A short text leaves a blend cold, and its faults unseen. Then it is also probed with smaller batches."""
-        stages, batch = {"blend": self}, max(1, len(self.nats) // _UPDATES)
-        if self.blend.batch_after(0) > batch:
-            stages[f"blend, warmed by batch={batch}"] = replace(self, blend=replace(self.blend, batch=batch))
+    def cuts(self, blended: np.ndarray) -> Verdict:
+        """At the target that the blend helps most. In an excerpt or a short text, at random ones too."""
+        subject = self.subject
+        can_cut = subject.text.tokens[1:] != subject.bos
+        if not can_cut.any():
+            return Verdict("causal", Status.NOT_CHECKED, "the text is too short")
+        positions = [int(np.where(can_cut, self.nats[: len(blended)] - blended, -np.inf).argmax())]
+        if subject.excerpt() is subject:
+            positions += subject.random.choice(np.flatnonzero(can_cut), _CUTS).tolist()
         verdicts = []
-        for stage, probes in stages.items():
-            found: list[Verdict] = []
-            with progress("Probing the blend") as advance:
-                for done, position in enumerate(sorted(rows), 1):
-                    found += probes._probe(position, rows[position])
-                    advance(done / len(rows))
-            verdicts += worst(stage, found)
-        return verdicts
+        for position in positions:
+            changed = subject.cut(position, np.arange(subject.targets + 1) > position)
+            runs = partial(self._up_to, subject, position), partial(self._up_to, changed, position)
+            verdicts.append(judge_cut(*runs, blended[: position + 1], f"target {position:,}"))
+            if verdicts[-1].status == Status.FAIL:
+                break
+        return worst(verdicts)
 
-    def _probe(self, position: int, row: Tensor) -> Iterator[Verdict]:
-        """`row` is the model's. Its total has been judged already, and its rounding must not count against a blend."""
-        row = (row + (-row).logsumexp(0)).to(self.nats.device)
-        control, updates = self._blender(self.subject, position, row)
-        blended = self._every_loss(control, position, row)
-        control.step()
-        place, moved = f"target {position:,} (after {updates:,} updates)", []
-        for token in self.subject.rivals(position, blended):
-            subject = self.subject.changed(np.arange(len(self.nats)) >= position, position, token)
-            changed, _ = self._blender(subject, position, row)
-            changed.step()
-            expected = torch.cat([control.nats[:position], blended[token, None]])
-            found = changed.nats[: position + 1]
-            moved.append(torch.where(found == expected, 0, (found - expected).abs()).max())
-        gap = float(torch.stack(moved).max())
-        evidence = f"changing {place} and those after it moved the losses up to it by {gap:.2g} nats at most"
-        causal = Verdict("causal", Status.of_gap(gap, EXACT), f"{evidence} (tolerance {EXACT:.2g})", gap)
-        yield causal
-        if causal.status == Status.PASS:
-            yield total_probability(blended, f"at {place}")
-        else:
-            yield Verdict("normalised", Status.NOT_CHECKED, f"at {place}, the distribution depends on the target")
+    def _up_to(self, subject: Subject, position: int) -> np.ndarray:
+        """The losses before `position`, and there that of the real target, whichever this text has in its place."""
+        nats, hint_nats = self.nats[: subject.targets].copy(), self.hint_nats[: subject.targets].copy()
+        if subject is not self.subject:  # the model's losses tell of the later text too
+            nats[position:] = math.log(subject.vocab_size)
+            hint_nats[position + 1 :] = math.log(subject.vocab_size)
+        with subject.afresh() as fresh:
+            blender = _blender(fresh, nats, hint_nats)
+            place = _Place(blender, position, subject.vocab_size)
+            own = place.loss(int(self.subject.text.tokens[position + 1]), float(self.nats[position]))
+            blender.step()
+            return np.append(blender.nats[:position].cpu().numpy(), float(own))
 
-    def _blender(self, subject: Subject, position: int, row: Tensor) -> tuple[Blender, int]:
-        """One that is about to score `position`, and how many updates it has made."""
-        tokens, nats, hint_nats = subject.tokens, self.nats.double().clone(), self.hint_nats.double().clone()
-        if subject is not self.subject:  # the model's later losses tell of the later text too
-            nats[position:], hint_nats[position:] = nats[position:].flip(0), hint_nats[position:].flip(0)
-        nats[position] = row[tokens[position + 1]]
-        if (hints := self.blend.hints(tokens)) is not None:
-            hint_nats[position] = row[hints[position]]
-        blender, updates = Blender(self.blend, tokens, nats, hint_nats, subject.vocab_size), 0
+
+def _blender(subject: Subject, nats: np.ndarray, hint_nats: np.ndarray) -> Blender:
+    assert subject.blend
+    tokens = subject.tokens
+    of_targets, of_hints = (torch.tensor(each[: subject.targets], device=tokens.device) for each in (nats, hint_nats))
+    return Blender(subject.blend, tokens, of_targets, of_hints, subject.vocab_size)
+
+
+class _Place:
+    """Takes a blender to the batch that holds `position`, and asks what other targets there would have cost."""
+
+    def __init__(self, blender: Blender, position: int, vocab_size: int) -> None:
         while blender.done + len(blender.upcoming().nats) <= position:
             blender.step()
-            updates += 1
-        return blender, updates
+        self.blend, self.memory, self.vocab_size = blender.blend, copy.deepcopy(blender.memory), vocab_size
+        self.batch, self.index = blender.upcoming(), position - blender.done
 
-    def _every_loss(self, blender: Blender, position: int, row: Tensor) -> Tensor:
-        """The blend scores its batch once for each token as the target. The batch ends with the row that follows."""
-        index, losses = position - blender.done, torch.empty_like(row)
-        batch = Batch._make(None if column is None else column[: index + 2].clone() for column in blender.upcoming())
-        for token in range(len(row)):
-            batch.targets[index], batch.inputs[index + 1 :], batch.nats[index] = token, token, row[token]
-            losses[token] = self.blend.score(blender.memory, batch)[index]
-        return losses
+    def loss(self, token: int, nats: float | Tensor) -> Tensor:
+        batch = Batch._make(None if column is None else column.clone() for column in self.batch)
+        batch.targets[self.index], batch.nats[self.index] = token, nats
+        batch.inputs[self.index + 1 : self.index + 2] = token
+        return self.blend.score(self.memory, batch)[self.index]
+
+    def log_total(self) -> float:
+        """The batch is scored once for each token as the target."""
+        losses = torch.stack([self.loss(token, nats) for token, nats in enumerate(self._model_row())])
+        return float((-losses).logsumexp(0))
+
+    def quick_log_total(self) -> float | None:
+        """From batches whose rows are the candidates, if that gives a total of 1 and the real target's true loss."""
+        row, target = self._model_row(), int(self.batch.targets[self.index])
+        parts = []
+        for tokens in torch.arange(self.vocab_size, device=row.device).split(self.blend.batch):
+            copies = torch.full_like(tokens, self.index)
+            batch = Batch._make(None if column is None else column[copies] for column in self.batch)
+            parts.append(self.blend.score(self.memory, batch._replace(targets=tokens, nats=row[tokens])))
+        losses = torch.cat(parts)
+        log_total, mismatch = float((-losses).logsumexp(0)), float(losses[target] - self.loss(target, row[target]))
+        return log_total if abs(log_total) <= EXACT and abs(mismatch) <= EXACT else None
+
+    def _model_row(self) -> Tensor:
+        """A loss for every token: the model's for the target and the hint, and the rest shared out by Zipf's law."""
+        batch, index = self.batch, self.index
+        known = torch.zeros(self.vocab_size, dtype=torch.float64, device=batch.nats.device)
+        known[batch.targets[index]] = (-batch.nats[index]).exp()
+        if batch.hints is not None and batch.hint_nats is not None and batch.hints[index] >= 0:
+            known[batch.hints[index]] = (-batch.hint_nats[index]).exp()
+        shares = (known == 0) / torch.arange(1, self.vocab_size + 1, dtype=torch.float64, device=known.device)
+        row = known + shares / shares.sum() * (1 - known.sum()).clamp(min=1e-12)
+        return -(row / row.sum()).log()

@@ -1,60 +1,53 @@
-"""Score first and one pass: when losses are written down, and how often."""
+"""The order in which a scorer declares that it reads and scores the text."""
 
-from dataclasses import dataclass, replace
+from itertools import chain
 
-from torch import Tensor
+import numpy as np
 
-from pgolf.model.language_model import LanguageModel
-from pgolf.runtime import Runtime
-from pgolf.scoring.audit.model_probes import EXACT
-from pgolf.scoring.audit.replay import Recording, Subject
-from pgolf.scoring.audit.verdicts import Status, Verdict
-from pgolf.scoring.contexts import Context
-from pgolf.scoring.learner import Adaptation, Learner
-from pgolf.scoring.score import Validation
-from pgolf.scoring.scorer import Scorer
-
-_ROUNDING_FACTOR = 2  # two paths may each be as far from float32 as the frozen one is
+from pgolf.scoring.audit.subject import Subject
+from pgolf.scoring.contexts import Window
 
 
-def one_pass(recording: Recording) -> Verdict:
-    writes = recording.writes[:-1]
-    if not len(wrong := (writes != 1).nonzero()):
-        return Verdict("one pass", Status.PASS, f"each of the {len(writes):,} losses was written down once")
-    first = int(wrong[0])
-    evidence = f"target {first:,} was scored {int(writes[first])} times; {len(wrong):,} targets were not scored once"
-    return Verdict("one pass", Status.FAIL, evidence)
+class Order:
+    """A turn is a window's place in that order."""
 
+    def __init__(self, subject: Subject, chunks: list[list[Window]]) -> None:
+        self.chunks = [list(chunk) for chunk in chunks]  # as declared: a plug-in can still change its own
+        self.first_turns = np.cumsum([0, *map(len, chunks)])
+        self.scored = np.empty(subject.targets, np.int32)  # the turn of each target
+        self.read = np.empty(subject.targets + 1, np.int32)  # the first turn that sees each token
+        for turn, window in zip(range(self.first_turns[-1] - 1, -1, -1), reversed(list(chain(*chunks))), strict=True):
+            self.scored[window.first : window.end] = turn
+            self.read[window.start : window.end + 1] = turn
+        self.read_early = self.read[1:] < self.scored  # a lane warms on text that another lane scores later
+        self.can_cut = ~self.read_early & (subject.text.tokens[1:] != subject.bos)
 
-def score_first(subject: Subject, recording: Recording) -> Verdict:
-    """The first window decides. Others of its chunk have text before them, which SLOT and its like may fit."""
-    if not subject.ttt:
-        return Verdict("score first", Status.NOT_CHECKED, "there is no TTT, so nothing is trained")
-    (first, *others), *later = recording.plan
-    frozen = _first_chunk(subject, recording.plan)[recording.positions(0)]
-    gaps, tolerance, part = (recording.losses[0] - frozen).abs(), EXACT, "chunk"
-    if not gaps.max() <= EXACT:
-        exact = _first_chunk(replace(subject, runtime=Runtime("cpu")), [[first], others, *later])
-        rounding = (exact[first.first : first.end] - frozen[: first.targets]).abs().mean()
-        gaps, tolerance, part = gaps[: first.targets], EXACT + _ROUNDING_FACTOR * float(rounding), "window"
-    evidence = (
-        f"the first {part}'s {len(gaps):,} losses differ from the frozen model's by {gaps.mean():.2g} nats on average "
-        f"(tolerance {tolerance:.2g})"
-    )
-    return Verdict("score first", Status.of_gap(float(gaps.mean()), tolerance), evidence)
+    def chunk_of(self, position: int) -> int:
+        return int(np.searchsorted(self.first_turns, self.scored[position], "right")) - 1
 
+    def within(self, first: int, end: int) -> np.ndarray:
+        """The mask of the targets of these chunks."""
+        low, high = self.first_turns.take([first, end], mode="clip")
+        return (low <= self.scored) & (self.scored < high)
 
-def _first_chunk(subject: Subject, chunks: list) -> Tensor:
-    scorer = Scorer(subject.model, subject.text, subject.context, _Frozen(chunks), subject.runtime)
-    scorer.step()
-    return scorer.nats[0].cpu()
+    def up_to(self, position: int) -> np.ndarray:
+        """The mask of the targets that are scored no later than this one."""
+        earlier = self.scored < self.scored[position]
+        earlier[: position + 1] |= self.scored[: position + 1] == self.scored[position]
+        return earlier
 
+    def unseen(self, position: int) -> np.ndarray:
+        """The mask of the tokens that have not been read when this target is due."""
+        later = self.read > self.scored[position]
+        later[position + 1 :] |= self.read[position + 1 :] == self.scored[position]
+        return later
 
-@dataclass(frozen=True)
-class _Frozen(Adaptation):
-    """No learning, in the windows that a learner chose."""
+    def best(self, merit: np.ndarray) -> list[int]:
+        """The last target of the greatest merit at which the text can be cut, if it can be cut anywhere."""
+        if not self.can_cut.any():
+            return []
+        return [int(np.flatnonzero(self.can_cut & (merit == merit[self.can_cut].max()))[-1])]
 
-    chunks: list
-
-    def start(self, model: LanguageModel, text: Validation, context: Context, runtime: Runtime) -> Learner:
-        return Learner(model.for_runtime(runtime), context, self.chunks)
+    def overtaken(self) -> np.ndarray:
+        """The targets that are scored after some later text."""
+        return np.flatnonzero(np.minimum.accumulate(self.scored[::-1])[::-1] < self.scored)

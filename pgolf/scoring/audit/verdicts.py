@@ -1,6 +1,6 @@
 """What the audit finds, and how it is told."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Literal, NamedTuple, get_args
 
@@ -29,7 +29,7 @@ class Verdict(NamedTuple):
     rule: Rule
     status: Status
     evidence: str
-    gap: float = 0  # of the probes with one status, that with the largest is shown
+    gap: float = 0  # of the cuts with one status, that with the largest is shown
 
 
 class Findings(NamedTuple):
@@ -37,28 +37,24 @@ class Findings(NamedTuple):
     notes: list[str]
 
     @property
+    def rules(self) -> list[Rule]:
+        return [rule for rule in get_args(Rule) if any(verdict.rule == rule for verdict in self.verdicts)]
+
+    @property
     def broken(self) -> list[Rule]:
-        return [rule for rule in get_args(Rule) if self.status(rule) == Status.FAIL]
+        return [rule for rule in self.rules if self.status(rule) == Status.FAIL]
 
     def status(self, rule: Rule) -> Status:
         return max(verdict.status for verdict in self.verdicts if verdict.rule == rule)
 
     def __str__(self) -> str:
         lines = []
-        for rule in get_args(Rule):
+        for rule in self.rules:
             first, *others = (verdict.evidence for verdict in self.verdicts if verdict.rule == rule)
             lines += [f"{rule:17}{self.status(rule)!s:13}{first}", *(f"{'':30}{other}" for other in others)]
         return "\n".join([*lines, "", *self.notes])
 
 
-def worst(stage: str, verdicts: Iterable[Verdict]) -> list[Verdict]:
-    """One verdict for each rule. Of probes that tie, the last is shown, which is the warmest."""
-    by_rule: dict[Rule, list[Verdict]] = {}
-    for verdict in verdicts:
-        by_rule.setdefault(verdict.rule, []).append(verdict)
-    return [_worst(stage, probes) for probes in by_rule.values()]
-
-
-def _worst(stage: str, probes: Sequence[Verdict]) -> Verdict:
-    shown = max(reversed(probes), key=lambda verdict: (verdict.status, verdict.gap))
-    return shown._replace(evidence=f"{stage}, worst of {len(probes)} probes: {shown.evidence}")
+def worst(cuts: Sequence[Verdict]) -> Verdict:
+    shown = max(reversed(cuts), key=lambda verdict: (verdict.status, verdict.gap))
+    return shown._replace(evidence=f"worst of {len(cuts)} cuts: {shown.evidence}")

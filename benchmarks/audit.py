@@ -1,0 +1,112 @@
+"""False alarms: audit every shipped combination of eval, ttt and blend on many seeds, with a tiny random model.
+
+    python benchmarks/audit.py [--seeds 20]
+    python benchmarks/audit.py --overlap 1000000000   # instead, time the search of that many training tokens
+
+Exits with an error if any rule is not passed.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+
+from pgolf.config import build_component
+from pgolf.data.shards import TokenStream, write_shards
+from pgolf.errors import UserError
+from pgolf.model.language_model import LanguageModel
+from pgolf.planning import fineweb_like
+from pgolf.registry import ROOT
+from pgolf.runtime import Runtime
+from pgolf.scoring.audit import audit_scoring, files
+from pgolf.scoring.audit.subject import Subject
+from pgolf.scoring.audit.verdicts import Status
+from pgolf.scoring.score import Validation
+
+VOCABULARY, BOS, TARGETS = 32, 1, 64
+TINY = [f"model.vocab_size={VOCABULARY}", "model.width=32", "model.layers=MA", "model.mixers.M.head_size=16"]
+LORA = {"documents": 2, "chunk": 12, "rank": 2, "context": 16, "prefix": 2, "global_block": 16, "queues": 1}
+SMALL = {  # so that each has updated several times by the end of the text
+    "sliding": {"stride": 12},
+    "stateful_overlap": {"lanes": 2},
+    "stream": {"lanes": 2},
+    "chunk_sgd": {"windows": 2},
+    "lora_phased": LORA,
+    "lora_cached": LORA,
+    "bigram": {"batch": 8},
+    "adaptive": {"batch": 8, "lengths": 2},
+    "tilt": {"batch": 8, "context": 1},
+}
+
+
+def settings(*overrides: str) -> dict:
+    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        composed = compose("train", ["out=.", *TINY, "train.window=16", *overrides])
+    return OmegaConf.to_container(composed, resolve=True)
+
+
+def shipped(group: str) -> Iterator[tuple[str, object]]:
+    for name in sorted(file.stem for file in (ROOT / "conf" / group).glob("*.yaml")):
+        chosen = settings(f"{group}={name}").get(group) or {}
+        yield name, build_component(group, chosen | SMALL.get(name, {}))
+
+
+def false_alarms(seeds: int) -> int:
+    groups = [list(shipped(group)) for group in ("eval", "ttt", "blend")]
+    architecture, alarms = build_component("model", settings()["model"]), 0
+    for seed in range(seeds):
+        torch.manual_seed(seed)
+        model, random, audits = LanguageModel(architecture), np.random.default_rng(seed), 0
+        for parameter in model.parameters():
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        tokens = random.zipf(1.5, TARGETS + 1).clip(max=VOCABULARY - 2).astype(np.uint16) + 1
+        starts = np.array([0, *sorted(random.choice(np.arange(4, TARGETS, 4), 3, replace=False))])
+        tokens[starts] = BOS
+        text = Validation(tokens, np.ones(TARGETS, np.uint16), starts, len(starts))
+        for combination in product(*groups):
+            names, (context, ttt, blend) = zip(*combination, strict=True)
+            try:
+                if ttt:
+                    ttt.check_with(model, context)
+            except UserError:
+                continue
+            findings, _ = audit_scoring(Subject(model, text, BOS, context, ttt, blend, Runtime("cpu"), random))
+            audits += 1
+            if any(findings.status(rule) != Status.PASS for rule in findings.rules if ttt or rule != "score first"):
+                alarms += 1
+                print(f"seed {seed}, {names}:\n{findings}")
+        print(
+            f"seed {seed}: {audits} combinations; {alarms} alarms so far; {time.process_time():.0f} CPU s", flush=True
+        )
+    return alarms
+
+
+def time_overlap(training_tokens: int) -> None:
+    """One rank's work. The training text is one shard, read again and again, so no time goes to the disk."""
+    text = fineweb_like.validation(8192, BOS)
+    other = np.where(text.tokens == BOS, BOS, np.roll(text.tokens, 1000).clip(min=2))
+    with tempfile.TemporaryDirectory() as folder:
+        write_shards([other], Path(folder))
+        training = TokenStream(list(Path(folder).iterdir()) * -(-training_tokens // len(other)), 8192)
+        began = time.process_time()
+        shared = files.shared_documents(text.tokens, np.append(text.document_starts, len(other)), training, BOS)
+    print(f"{len(training):,} tokens searched in {time.process_time() - began:.1f} CPU s; {shared.sum()} shared")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--overlap", type=int, metavar="TOKENS")
+    options = parser.parse_args()
+    if options.overlap:
+        time_overlap(options.overlap)
+    elif false_alarms(options.seeds):
+        sys.exit("The audit did not pass every shipped combination")
