@@ -1,0 +1,2 @@
+_target_: short_conv.ShortConv
+taps: 4
