@@ -267,6 +267,7 @@ def test_clocks():
     result |= {"decoding_seconds": 16, "stages": stages}
     assert Clocks.of(result, calibrates_on_training_text=True) == Clocks(15, 6, 16 + 128 + 256, 128 + 256)
     assert Clocks.of(result | {"stages": stages[:2]}, calibrates_on_training_text=False) == Clocks(15, 2, 16 + 64, 64)
+    assert Clocks.of(result | {"score_warmup_seconds": 512}, True) == Clocks(15, 6, 16 + 512 + 384, 384)
 
 
 def edited(name, **changes):

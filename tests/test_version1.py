@@ -58,15 +58,26 @@ def test_a_file_opens_with_the_same_weights_and_score(file):
     assert score.bpb == pytest.approx(expected["bpb"], rel=ROUNDING)
 
 
-@pytest.mark.parametrize("run", FINISHED[:4])
-def test_a_run_that_died_after_training_goes_on_to_the_same_scores(run):
+@pytest.mark.parametrize(
+    ("run", "stages"), [("runs/finished", 4), ("runs/looped", 2), ("runs/plugin", 2), ("runs/sweep/0", 2)]
+)
+def test_a_run_that_died_after_training_goes_on_to_the_same_scores(run, stages):
     """So its settings and its `inputs` are still recognised, and quantizing, TTT and blends still mean the same."""
     before = result_of(Path(run))
     Path(run, "result.json").write_text(json.dumps(before | {"finished": False, "stages": []}))
     Path(run, "model.pgolf").unlink()
     after = command("train", PLUG_INS, f"resume={run}", out=Path(run))
     assert "Training had finished" in Path(run, "run.log").read_text("utf-8")
-    assert scores(after) == pytest.approx(scores(before), rel=ROUNDING)
+    assert list(scores(after)) == list(scores(before))
+    assert list(scores(after).values())[:stages] == pytest.approx(list(scores(before).values())[:stages], rel=ROUNDING)
+
+
+def test_lora_in_one_queue_gives_the_score_that_it_gave():
+    """Its batches are now dealt into several queues by default, and each queue warms its adapters on its own."""
+    settings = [text for text in overrides_of("runs/looped") if text.startswith(("ttt", "eval", "blend", "device"))]
+    arguments = "checkpoint=runs/looped", text_of("runs/looped")[1], *settings, "ttt.queues=1"
+    before, after = result_of(Path("runs/looped")), command("eval", *arguments, out=Path("again"))
+    assert after["val_bpb"] == pytest.approx(before["val_bpb"], rel=ROUNDING)
 
 
 def test_a_stopped_run_resumes_to_the_scores_of_one_that_never_stopped():

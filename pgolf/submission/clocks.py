@@ -24,6 +24,6 @@ class Clocks(Settings):
         return cls(
             training_strict=result["warmup_seconds"] + steps + calibration + result["packing_seconds"],
             training_customary=steps + (calibration if calibrates_on_training_text else 0),
-            evaluation_strict=result["decoding_seconds"] + scoring,
+            evaluation_strict=result["decoding_seconds"] + (result.get("score_warmup_seconds") or 0) + scoring,
             evaluation_customary=scoring,
         )

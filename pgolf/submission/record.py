@@ -22,7 +22,7 @@ from pgolf.submission.seeds import Seed
 _CLOCKS = """\
 Strict training is compilation warm-up, training steps, calibration, rounding and compression. Customary training is the
 steps, and calibration if it reads training data. Customary evaluation is the final scoring with any test-time training
-and blend; strict evaluation adds decoding the artifact."""
+and blend; strict evaluation adds decoding the artifact, and compilation warm-up."""
 
 
 class Credits(NamedTuple):
