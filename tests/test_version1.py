@@ -72,12 +72,12 @@ def test_a_run_that_died_after_training_goes_on_to_the_same_scores(run, stages):
     assert list(scores(after).values())[:stages] == pytest.approx(list(scores(before).values())[:stages], rel=ROUNDING)
 
 
-def test_lora_in_one_queue_gives_the_score_that_it_gave():
-    """Its batches are now dealt into several queues by default, and each queue warms its adapters on its own."""
-    settings = [text for text in overrides_of("runs/looped") if text.startswith(("ttt", "eval", "blend", "device"))]
-    arguments = "checkpoint=runs/looped", text_of("runs/looped")[1], *settings, "ttt.queues=1"
-    before, after = result_of(Path("runs/looped")), command("eval", *arguments, out=Path("again"))
-    assert after["val_bpb"] == pytest.approx(before["val_bpb"], rel=ROUNDING)
+def test_lora_within_the_segment_gives_the_score_that_it_gave():
+    """The run's own context is 48, of which attention then saw only model.segment's 24. It now sees all of it."""
+    settings = [text for text in overrides_of("runs/looped") if text.startswith(("ttt", "eval", "device"))]
+    arguments = "checkpoint=runs/looped", text_of("runs/looped")[1], *settings, "ttt.context=24"
+    result = command("eval", *arguments, out=Path("again"))
+    assert result["val_bpb"] == pytest.approx(EXPECTED["looped_run_with_lora_in_a_context_of_24"], rel=ROUNDING)
 
 
 def test_a_stopped_run_resumes_to_the_scores_of_one_that_never_stopped():
