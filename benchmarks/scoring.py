@@ -4,15 +4,24 @@
 
 The overrides apply on top of experiment=hybrid7_minute. Tokens are random. The text is scored twice, and the second
 pass is timed: the first compiles.
+
+    python benchmarks/scoring.py --rank 0 --ranks 8 experiment=record2135 model.vocab_size=8192 [ttt=lora_cached]
+
+This projects LoRA TTT's time on a text with FineWeb's document lengths, and then runs that rank's whole share of it.
 """
 
 import argparse
+import gc
 import time
+from unittest import mock
 
 import numpy as np
 import torch
 from recipes import configured, random_model, random_tokens
 
+from pgolf import ranks
+from pgolf.planning import fineweb_like
+from pgolf.scoring.lora_clock import project
 from pgolf.scoring.score import Validation
 from pgolf.scoring.scorer import Scorer
 
@@ -36,9 +45,42 @@ def report(scorer):
     print(f"{rate / 1e6:.3f} M targets/s, peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
 
 
+def one_share(overrides, rank, count):
+    """Alone, a rank waits for no other, and its global phase learns from its own rows only."""
+    config = configured(overrides)
+    model, text = random_model(config.model), fineweb_like.validation(config.model.vocab_size, config.model.bos)
+    projection = project(config.ttt, model, text, config.eval, config.runtime, count)
+    print(f"projected for the slowest of {count} ranks: {projection}", flush=True)
+    gc.collect()  # hooks tie that model and its adapters in a cycle
+    with mock.patch.object(ranks, "rank", lambda: rank), mock.patch.object(ranks, "count", lambda: count):
+        began = time.perf_counter()
+        scorer = Scorer(model, text, config.eval, config.ttt, config.runtime)
+        train_on, phases = scorer.learner.train_on, []
+
+        def timed_phase(documents):
+            config.runtime.synchronize()
+            start = time.perf_counter()
+            train_on(documents)
+            config.runtime.synchronize()
+            phases.append(time.perf_counter() - start)
+            print(f"a global phase from {start - began:.1f} s, for {phases[-1]:.1f} s", flush=True)
+
+        scorer.learner.train_on = timed_phase
+        targets = int(scorer.run().count_nonzero())
+    print(
+        f"rank {rank} scored {targets:,} targets in {time.perf_counter() - began - sum(phases):.1f} s, and spent "
+        f"{sum(phases):.1f} s in global phases; peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB"
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--targets", type=int, default=4096 * (1 + 32 * 24))
+    parser.add_argument("--rank", type=int, help="run this rank's share of LoRA TTT on a text like FineWeb's")
+    parser.add_argument("--ranks", type=int, default=8)
     arguments, overrides = parser.parse_known_args()
     print(torch.cuda.get_device_name(), "torch", torch.__version__, *overrides)
-    report(prepare(overrides, arguments.targets))
+    if arguments.rank is None:
+        report(prepare(overrides, arguments.targets))
+    else:
+        one_share(overrides, arguments.rank, arguments.ranks)

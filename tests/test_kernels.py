@@ -123,6 +123,7 @@ def test_fused_segment_attention_after_frozen_keys():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(INTERPRETING, reason="it has no Triton kernel")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="it has no variable-length FlashAttention")
 def test_flash_attention_is_as_accurate_as_the_plain_one():
     def attend(query, key, value, reach, span):
         return flash.flash_attention(query, key, value, flash.segment_bounds(reach), span)
@@ -138,7 +139,8 @@ def test_segments_end_at_documents_cuts_and_rows():
     assert flash.segment_bounds(positions_in_documents(is_bos, 0) % 4).tolist() == [0, 2, 6, 7, 8, 9, 13, 14]
 
 
-def test_attention_is_flash_where_version_3_is_installed(monkeypatch):
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="it has no variable-length FlashAttention")
+def test_attention_is_flash_only_on_request(monkeypatch):
     def chosen(name, device="cuda"):
         return choose_attention(name, 64, torch.bfloat16, torch.device(device))
 
