@@ -1,17 +1,22 @@
 import copy
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from tiny import CPU, LOOPED, VOCABULARY, configured, on_ranks, random_model
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from pgolf.checkpoint import outline
 from pgolf.errors import UserError
 from pgolf.model.parts import map_state
 from pgolf.runtime import Runtime
+from pgolf.scoring import lora_clock
 from pgolf.scoring.adapters import Adapters, Beside
+from pgolf.scoring.global_phase import GlobalPhase
+from pgolf.scoring.queues import slowest_rank
 from pgolf.scoring.replay import Replay
 from pgolf.scoring.score import Validation
 from pgolf.scoring.scorer import Scorer
@@ -164,15 +169,16 @@ def test_replay_hands_on_a_bfloat16_state(settings):
     assert (ours - whole).norm() < 0.03 * whole.norm()
 
 
-def test_the_global_phase_is_clipped_sgd_on_the_shortest_scored_documents():
+@pytest.mark.parametrize(("size", "starts"), [(None, [0]), (12, [0, 12])])
+def test_the_global_phase_is_clipped_sgd_on_the_shortest_scored_documents(size, starts):
     model, text = random_model(*LOOPED), text_of(LENGTHS)
-    scorer = Scorer(model, text, CONTEXT, replace(LORA, prefix=2, global_lr=0.1), CPU)
+    scorer = Scorer(model, text, CONTEXT, replace(LORA, prefix=2, global_lr=0.1, global_row=size), CPU)
     scorer.run()
     joined = torch.from_numpy(np.concatenate([text.tokens[79:113], text.tokens[112:154]]).astype(np.int64))[None]
     sgd = torch.optim.SGD(model.parameters(), momentum=0.9)
     for block in range(2):  # of three: the last is skipped
         sgd.zero_grad()
-        row = joined[:, 32 * block : 32 * block + 33]
+        row = torch.cat([joined[:, 32 * block + start :][:, : (size or 32) + 1] for start in starts])
         model.nats(model(row[:, :-1])[0], row[:, 1:]).mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         sgd.param_groups[0]["lr"] = 0.1 * (1 + math.cos(math.pi * block / 2)) / 2
@@ -198,6 +204,96 @@ def _score_both():
 def test_three_ranks_match_one(tmp_path):
     for together in on_ranks(3, _score_both, tmp_path):
         torch.testing.assert_close(together, _score_both(), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+def test_each_chunk_is_one_rank_s_whole(ranks):
+    text = text_of(range(5, 45))
+    learner = replace(LORA, queues=8).start(random_model(*LOOPED), text, CONTEXT, CPU)
+    learner.ranks, shares = ranks, []
+    for learner.rank in range(ranks):
+        shares.append([learner.share(chunk) for chunk in range(len(learner.chunks))])
+    assert all(any(share) for share in shares)
+    assert [list(filter(None, parts)) for parts in zip(*shares, strict=True)] == [[chunk] for chunk in learner.chunks]
+
+
+@pytest.mark.parametrize("phases", [0, 1, 3])
+def test_no_rank_waits_long_on_documents_of_very_unequal_lengths(phases):
+    lengths = np.random.default_rng(0).lognormal(3, 1, 3000).astype(int) + 1
+    batches = replace(LORA, documents=4, queues=8, phases=phases, prefix=150).batches(text_of(lengths))
+    assert sorted(len(document) for batch in batches for document in batch.documents) == sorted(lengths)
+    assert slowest_rank(batches, 8, lambda batch: batch.cost) < 1.02 * sum(batch.cost for batch in batches) / 8
+    scored, lessons = set(), []
+    for batch in batches:
+        scored.update(batch.documents)
+        assert all(scored.issuperset(documents) for documents in batch.phases)
+        lessons += map(len, batch.phases)
+    assert lessons == {0: [], 1: [150], 3: [50, 100, 150]}[phases]
+
+
+def test_chunks_can_follow_a_batch_s_longest_document():
+    lora = replace(LORA, short_chunks=[[42, 6], [21, 2]])  # a document has a token more than it has targets
+    assert [lora.windows([range(length), range(9)])[0][1].targets for length in (20, 21, 41, 42)] == [2, 6, 6, 8]
+
+
+@both_variants
+def test_the_context_may_exceed_the_training_segment(lora):
+    model, text = random_model(*LOOPED), text_of([40])
+    whole = Scorer(model, text, replace(CONTEXT, span=40), None, CPU).run()
+    ours = Scorer(model, text, CONTEXT, replace(lora, context=40, lr=0), CPU).run()
+    torch.testing.assert_close(ours, whole, atol=1e-4, rtol=0)
+    cut = Scorer(model, text, CONTEXT, None, CPU).run()
+    assert torch.isclose(cut, whole, atol=1e-4, rtol=0).tolist() == [True] * 24 + [False] * 16
+
+
+def test_compiled_layers_match_eager_ones_in_four_graphs_for_all_shapes(monkeypatch):
+    counter = CompileCounterWithBackend("eager")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    model, text, lora = random_model(*LOOPED), text_of([*LENGTHS, 1, 70]), replace(LORA, documents=3)
+    eager = Scorer(model, text, CONTEXT, lora, CPU).run()
+    for context in (CONTEXT, replace(CONTEXT, batch=2)):  # the second leaves a last row alone
+        torch.testing.assert_close(
+            Scorer(model, text, context, lora, replace(CPU, compile=True)).run(), eager, atol=2e-3, rtol=0
+        )
+    assert counter.frame_count == 4  # layers on one lane and on two, the innermost skip and the others
+
+
+@pytest.mark.gpu
+def test_compiling_and_replaying_change_nothing_on_a_gpu():
+    model, text = random_model(*LOOPED), text_of([*LENGTHS, *range(5, 20), 120])
+    lora = replace(LORA, documents=4, prefix=9, global_row=12, global_lr=0.1)
+    fast, plain = (Scorer(model, text, CONTEXT, lora, Runtime("cuda", "float32", compile=on)) for on in (True, False))
+    fast.warm_up()
+    torch.testing.assert_close(fast.run(), plain.run(), atol=2e-3, rtol=0)
+    assert fast.learner.compiled.passes
+
+
+def test_a_projection_adds_up_the_slowest_rank_s_steps(monkeypatch):
+    """On a clock that moves by a step's own cost, and by a second for each step of the global phase."""
+    model, text, now = random_model(*LOOPED), text_of(range(5, 45)), [0.0]
+    lora = replace(LORA, queues=4, prefix=4)
+    monkeypatch.setattr(lora_clock.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(Scorer, "step", lambda self: now.append(now.pop() + 2 * lora.cost(self.chunks[self.done])))
+    monkeypatch.setattr(GlobalPhase, "step", lambda *_: now.append(now.pop() + 1))
+    one, four = (lora_clock.project(lora, model, text, CONTEXT, CPU, ranks) for ranks in (1, 4))
+    assert one.seconds == pytest.approx(2 * sum(batch.cost for batch in lora.batches(text)))
+    assert one.seconds / 4 <= four.seconds < one.seconds / 3
+    assert one.global_seconds == pytest.approx(5)  # 41 + 42 + 43 + 44 targets and 3 joins, in blocks of 32
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"adapters": ["q", "up"]}, "one or more of q, k, v, o, mlp, head"),
+        ({"adapters": []}, "one or more of"),
+        ({"short_chunks": [[256]]}, "must be pairs"),
+        ({"short_chunks": [[256, 25]]}, "chunk=25 must not exceed context=24"),
+        ({"global_row": 33}, "must not exceed global_block=32"),
+    ],
+)
+def test_impossible_settings_are_refused(change, message):
+    with pytest.raises(UserError, match=message):
+        replace(LORA, **change)
 
 
 def test_other_contexts_are_refused():

@@ -119,7 +119,7 @@ class _Rehearsal:
 
     def _score_with_lora(self, ttt: PhasedLora, hints: Tensor | None) -> None:
         with self._memory_for("ttt"):
-            lora = lora_clock.project(ttt, self.model, self.text, self.context, self.runtime, self.plan.ranks)
+            lora = lora_clock.project(ttt, self.model, self.text, self.context, self.runtime, self.plan.ranks, hints)
         self.plan.figures |= {"lora_seconds": lora.seconds, "global_seconds": lora.global_seconds}
         detail = f", of which {lora.seconds:.1f} for LoRA and {lora.global_seconds:.1f} for the global phase"
         self._report_score("ttt", shares.Share(lora.seconds + lora.global_seconds, lora.warmup_seconds), detail)

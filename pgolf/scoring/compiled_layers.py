@@ -4,35 +4,110 @@ Nearly every step of LoRA TTT has a shape of its own. Layers of one kind share a
 three small ones, however deep it is.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pgolf.model.attention import AttentionMixer
 from pgolf.model.inlet import Segments
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.layer import Layer, add_skip
+from pgolf.model.parts import State
 from pgolf.scoring.adapters import Adapters, Beside, Group, run_layer
+from pgolf.scoring.replay import Forward, as_graphs
 
-SMALLEST = 2  # rows, and tokens: the compiler would give a size of 1 graphs of its own
+_SMALLEST = 2  # rows, and tokens: the compiler would give a size of 1 graphs of its own
 _GRAPHS = 256  # that one process may compile, over all the models of a sweep
+_GRAIN = 3072  # tokens, at least, between the shapes that are recorded
+_LAUNCH_BOUND = 49_152  # tokens: an H100 computes fewer in less time than Python takes to launch their kernels
+
+Shape = tuple[int, int]  # rows and tokens
 
 
-def can_compile(model: LanguageModel) -> bool:
-    """Other mixers' kernels may compile anew for each length."""
+def only_attends(model: LanguageModel) -> bool:
+    """Other mixers' kernels may compile anew for each length, or wait for the host."""
     return all(type(layer.mixer) is AttentionMixer for layer in model.layers)
 
 
-def compile_layers(model: LanguageModel, adapters: Adapters, backend: Any = "inductor") -> None:
-    """From now on `model` must be given a span and no state, with gradients enabled. It hands on no state."""
-    compiled = partial(torch.compile, backend=backend, fullgraph=True, dynamic=False)
-    for layer in model.layers:
-        layer.gain = model.embed.weight.new_tensor(layer.gain, dtype=torch.float32)  # a number would be compiled in
-    adapters.run_layer = partial(_layer_of_any_size, compiled(_stateless_layer))
-    model.add_skip = partial(_skip_of_any_size, compiled(add_skip))
+def small_shapes(largest: Shape, chunk: int) -> list[Shape]:
+    """Those worth recording, smallest first: all rows of a batch as it starts, and its last few at full length."""
+    rows, span = _not_too_small(largest)
+    more_tokens, more_rows = chunk * math.ceil(_GRAIN / (rows * chunk)), math.ceil(_GRAIN / span)
+    shapes = {(rows, length) for length in range(more_tokens, span, more_tokens)}
+    shapes |= {(max(_SMALLEST, count), span) for count in (*range(more_rows, rows, more_rows), rows)}
+    return sorted((shape for shape in shapes if math.prod(shape) <= _LAUNCH_BOUND), key=math.prod)
+
+
+class CompiledLayers:
+    """Takes `model` over, and reads batches of up to the shape `largest` with it, each from no state.
+
+    A batch that fits one of `recorded` is padded to it, and replayed as CUDA graphs.
+    """
+
+    def __init__(self, model: LanguageModel, adapters: Adapters, largest: Shape, recorded: list[Shape]) -> None:
+        self.model, self.adapters, self.recorded = model, adapters, recorded
+        self.largest, self.span = _not_too_small(largest), largest[1]
+        self.passes: dict[Shape, tuple[Tensor, Forward]] = {}
+        self.pool, self.started = torch.cuda.graph_pool_handle() if recorded else None, False
+        compiled = partial(torch.compile, fullgraph=True, dynamic=False)
+        for layer in model.layers:
+            layer.gain = model.embed.weight.new_tensor(layer.gain, dtype=torch.float32)  # a number would be compiled in
+        adapters.run_layer = partial(_layer_of_any_size, compiled(_stateless_layer))
+        model.add_skip = partial(_skip_of_any_size, compiled(add_skip))
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """The head's input. It holds until the next call."""
+        self._start()
+        rows, length = tokens.shape
+        fitting = [shape for shape in self.recorded if rows <= shape[0] and length <= shape[1]]
+        if fitting and self.adapters.first_row == 0:
+            fixed, replay = self._recording(fitting[0])
+            fixed[:rows, :length] = tokens
+            hidden = replay()[0]
+        else:
+            hidden = self._forward(F.pad(tokens, (0, max(0, _SMALLEST - length), 0, max(0, _SMALLEST - rows))))[0]
+        hidden = hidden if torch.is_grad_enabled() else hidden.detach()
+        return hidden if hidden.shape[:2] == tokens.shape else hidden[:rows, :length]
+
+    def warm_up(self) -> None:
+        self._start()
+        for shape in reversed(self.recorded):
+            self._recording(shape)
+
+    @torch.enable_grad()
+    def _start(self) -> None:
+        """The largest shapes go first: the compiler tunes for the first, and later graphs reuse the first's memory."""
+        if self.started:
+            return
+        for shape in (self.largest, (_SMALLEST, _SMALLEST + 1)):  # Triton tells multiples of 16 from the rest
+            self._forward(self._random_tokens(shape))[0].sum().backward()
+        if self.recorded:
+            self._recording(self.recorded[-1])
+        self.started = True
+
+    @torch.enable_grad()
+    def _recording(self, shape: Shape) -> tuple[Tensor, Forward]:
+        if shape not in self.passes:
+            tokens = self._random_tokens(shape)
+            self.passes[shape] = tokens, as_graphs(partial(self._forward, tokens), self.pool)
+        return self.passes[shape]
+
+    @torch.enable_grad()  # even for a chunk that teaches nothing, which would otherwise need graphs of its own
+    def _forward(self, tokens: Tensor) -> tuple[Tensor, State]:
+        return self.model(tokens, None, self.span)
+
+    def _random_tokens(self, shape: Shape) -> Tensor:
+        embedding = self.model.embed.weight
+        return torch.randint(len(embedding), shape, generator=torch.Generator().manual_seed(0)).to(embedding.device)
+
+
+def _not_too_small(shape: Shape) -> Shape:
+    return max(_SMALLEST, shape[0]), max(_SMALLEST, shape[1])
 
 
 def _stateless_layer(*inputs: Any) -> tuple[Tensor, Tensor | None, None]:

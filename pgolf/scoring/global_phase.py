@@ -10,6 +10,7 @@ from pgolf import ranks
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.working_copy import WorkingCopy
 from pgolf.runtime import Runtime
+from pgolf.scoring.compiled_layers import only_attends
 from pgolf.scoring.score import Validation
 
 
@@ -19,6 +20,10 @@ class GlobalPhase:
     def __init__(self, master: LanguageModel, runtime: Runtime, size: int, row: int) -> None:
         self.weights, self.runtime, self.size, self.row = WorkingCopy(master, runtime), runtime, size, row
         self.optimizer = torch.optim.SGD(master.parameters(), momentum=0.9)
+        # Launched one by one, the kernels for a few rows leave a GPU idle. FlashAttention waits for the host.
+        self.records = runtime.cuda and runtime.compile is not False and only_attends(master)
+        self.records &= not self.weights.model.flash
+        self.graphs: dict[torch.Size, tuple[Tensor, torch.cuda.CUDAGraph]] = {}
 
     def blocks(self, text: Validation, documents: list[range], stride: int) -> list[Tensor]:
         """The tokens of a block for every `stride` targets, but for the last."""
@@ -33,14 +38,29 @@ class GlobalPhase:
 
     def step(self, block: Tensor, lr: float, rank: int, count: int) -> None:
         """On the block's mean loss, of which this rank takes every `count`-th row."""
-        model = self.weights.model
         starts = range(0, self.size, self.row)[rank::count]
         rows = [block[start : start + self.row + 1] for start in starts]
         for length in sorted({len(row) for row in rows}):
             for part in torch.stack([row for row in rows if len(row) == length]).split(self.runtime.rows(length)):
-                self.weights.backward(model.nats(model(part[:, :-1])[0], part[:, 1:]).sum() / self.size)
+                self._learn_from(part)
         self.weights.add_up_gradients()
         torch.nn.utils.clip_grad_norm_(self.weights.master.parameters(), 1.0)
         self.optimizer.param_groups[0]["lr"] = lr
         self.optimizer.step()
         self.weights.refresh()
+
+    def _learn_from(self, rows: Tensor) -> None:
+        if rows.shape in self.graphs:
+            fixed, graph = self.graphs[rows.shape]
+            fixed.copy_(rows)
+            graph.replay()
+            return
+        self._backward(rows)
+        if self.records:  # now that every kernel is loaded. Recording runs none of them.
+            fixed, graph = self.graphs[rows.shape] = rows.clone(), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                self._backward(fixed)
+
+    def _backward(self, rows: Tensor) -> None:
+        model = self.weights.model
+        self.weights.backward(model.nats(model(rows[:, :-1])[0], rows[:, 1:]).sum() / self.size)

@@ -2,7 +2,6 @@
 now and then all weights train on documents that are finished."""
 
 import copy
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,7 +9,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pgolf import ranks
@@ -20,7 +18,7 @@ from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import State
 from pgolf.runtime import Runtime
 from pgolf.scoring.adapters import PLACES, Adapters
-from pgolf.scoring.compiled_layers import SMALLEST, can_compile, compile_layers
+from pgolf.scoring.compiled_layers import CompiledLayers, only_attends, small_shapes
 from pgolf.scoring.contexts import Context, Window, Windows
 from pgolf.scoring.global_phase import GlobalPhase
 from pgolf.scoring.learner import Adaptation, Learner
@@ -29,7 +27,7 @@ from pgolf.scoring.replay import Replay
 from pgolf.scoring.score import Validation
 from pgolf.settings import Count, Decay, Natural, NonNegative, Positive
 
-_WORTH_COMPILING = 60.0  # seconds of compiled work, which is about what compiling takes and what it then saves
+_WORTH_COMPILING = 20.0  # seconds of compiled work: on less, compiling would take longer than it saves
 
 
 @dataclass(frozen=True)
@@ -96,8 +94,7 @@ class PhasedLora(Adaptation):
         if self.keep_keys:
             seconds = 8e-3 + 2.5e-4 * rows
         else:
-            launching, computing = 30e-3, rows * (1e-4 + length * (0.9e-6 + 2.3e-10 * length))
-            seconds = math.pow(launching**4 + computing**4, 1 / 4)  # the two overlap: a smooth maximum
+            seconds = 7e-3 + rows * (1e-4 + length * (0.68e-6 + 1.7e-10 * length))
         return seconds if chunk[0].continues else 0.4 * seconds  # the last has no backward pass
 
     def global_phase(self, master: LanguageModel, context: Context, runtime: Runtime) -> GlobalPhase:
@@ -131,27 +128,21 @@ class LoraLearner(Learner):
             with suppress(NotImplementedError):  # a mixer with no state of fixed shape
                 self.replay = Replay(self.model, self.rows, settings.chunk, settings.context)
         repays = runtime.compile is True or sum(batch.cost for batch in self.batches) > _WORTH_COMPILING
-        self.compiled = runtime.compiled and repays and not settings.keep_keys and can_compile(model)
-        if self.compiled:
-            compile_layers(self.model, self.adapters)
+        self.compiled = None
+        if runtime.compiled and repays and not settings.keep_keys and only_attends(model):
+            largest = min(self.rows, context.batch or runtime.rows(settings.context)), settings.context
+            recorded = small_shapes((min(self.rows, context.batch or self.rows), settings.context), settings.chunk)
+            recorded = [shape for shape in recorded if runtime.cuda and 2 * shape[0] <= runtime.rows(shape[1])]
+            self.compiled = CompiledLayers(self.model, self.adapters, largest, recorded)
         self._begin(0)
 
     def share(self, chunk: int) -> list[Window]:
         return self.chunks[chunk] if self._is_mine(self.steps[chunk][0]) else []
 
     def warm_up(self) -> None:
-        settings, shapes = self.settings, []
-        if self.replay:
-            shapes = [(rows, settings.chunk) for rows in self.replay.sizes]
-        elif self.compiled:  # the compiler tunes for the first shape; Triton also tells multiples of 16 from the rest
-            rows = min(self.rows, self.context.batch or self.runtime.rows(settings.context))
-            shapes = [(rows, settings.context), (rows, settings.chunk), (min(3, rows), (settings.chunk - 1) | 1)]
-        for shape in shapes:
-            tokens = torch.randint(self.model.embed.num_embeddings, shape, generator=torch.Generator().manual_seed(0))
-            tokens = tokens.to(self.runtime.torch_device)
-            with torch.enable_grad():
-                hidden, _ = self.read([Window(0, 0, 0, shape[1])], tokens, None)
-                self.nats(hidden[:, -settings.chunk :], tokens[:, -settings.chunk :]).sum().backward()
+        self.adapters.first_row = 0
+        if fast_path := self.replay or self.compiled:
+            fast_path.warm_up()
 
     def learns_from(self, chunk: int) -> bool:
         return self.chunks[chunk][0].continues and self.settings.lr > 0
@@ -163,14 +154,7 @@ class LoraLearner(Learner):
         if self.settings.keep_keys:
             hidden, state = self.model(tokens, state, span)
             return hidden, self.model.recent(state, span)
-        if not self.compiled:
-            return self.model(tokens, None, span)[0], None
-        rows, length = tokens.shape
-        padded = F.pad(tokens, (0, max(0, SMALLEST - length), 0, max(0, SMALLEST - rows)))
-        with torch.enable_grad():  # the same graphs serve the chunks that teach nothing
-            hidden = self.model(padded, None, span)[0]
-        hidden = hidden if torch.is_grad_enabled() else hidden.detach()
-        return hidden if padded.shape == tokens.shape else hidden[:rows, :length], None
+        return self.compiled(tokens) if self.compiled else self.model(tokens, None, span)[0], None
 
     def nats(self, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = self.adapters.add_to_head(self.model.raw_logits(hidden), hidden)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from pgolf.model.language_model import LanguageModel
 from pgolf.runtime import Runtime
@@ -21,17 +22,24 @@ _REPEATS = 3  # back to back, so that launching overlaps computing as it does in
 
 @dataclass(frozen=True)
 class Projection:
-    seconds: float  # of the slowest rank, with its waiting and its planning, but without the other two
+    seconds: float  # of the slowest rank, with its waiting and its work on the host, but without the other two
     global_seconds: float  # of all global phases, without the messages between ranks
     warmup_seconds: float  # compiling on random tokens
 
 
 def project(
-    settings: PhasedLora, model: LanguageModel, text: Validation, context: Context, runtime: Runtime, ranks: int
+    settings: PhasedLora,
+    model: LanguageModel,
+    text: Validation,
+    context: Context,
+    runtime: Runtime,
+    ranks: int,
+    hints: Tensor | None = None,
 ) -> Projection:
-    """Call it in one process. `model` is left as it was."""
+    """Call it in one process. `model` is left as it was, and `hints` are the scorer's."""
     began = time.perf_counter()
-    scorer = Scorer(model, text, context, replace(settings, phases=0), runtime)
+    scorer = Scorer(model, text, context, replace(settings, phases=0), runtime, hints)
+    scorer.window_positions()
     planning = time.perf_counter() - began
     warmup = _seconds(scorer.warm_up, runtime)
     costs = np.array([settings.cost(chunk) for chunk in scorer.chunks])

@@ -1,6 +1,7 @@
 """Short chunks on a kept state, replayed as CUDA graphs. Launched one by one, their kernels leave a GPU idle."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +14,14 @@ Forward = Callable[[], tuple[Tensor, State]]
 _FEWEST_ROWS = 8  # fewer would be no faster
 
 
-def as_graphs(forward: Forward) -> Forward:
-    """`forward` and its backward pass must read and write the same memory every time. So do the results."""
+def as_graphs(forward: Forward, pool: Any = None) -> Forward:
+    """`forward` and its backward pass must read and write the same memory every time. So do the results.
+
+    Graphs may share a memory `pool` if the results of one are done with before another runs.
+    """
     forward()[0].sum().backward()  # compiles and loads every kernel, which a graph cannot do
     forward_graph, backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(forward_graph, capture_error_mode="thread_local"):
+    with torch.cuda.graph(forward_graph, pool, capture_error_mode="thread_local"):
         hidden, state = forward()
     d_hidden = torch.zeros_like(hidden)
     with torch.cuda.graph(backward_graph, forward_graph.pool(), capture_error_mode="thread_local"):
@@ -55,11 +59,18 @@ class Replay:
         self.tokens[:count, :length] = tokens
         state = state or self.model.recent(self.model.sampling_state(count, self.span), self.span)
         map_state(lambda fixed, given: _copy(fixed[:count], given), self.state, state)
-        if rows not in self.passes:
-            with torch.enable_grad():
-                self.passes[rows] = self.record(lambda: self._forward(rows))
-        hidden, after = self.passes[rows]()
+        hidden, after = self._recording(rows)()
         return hidden[:count, :length], after
+
+    def warm_up(self) -> None:
+        for rows in self.sizes:
+            self._recording(rows)
+
+    @torch.enable_grad()
+    def _recording(self, rows: int) -> Forward:
+        if rows not in self.passes:
+            self.passes[rows] = self.record(lambda: self._forward(rows))
+        return self.passes[rows]
 
     def _forward(self, rows: int) -> tuple[Tensor, State]:
         hidden, after = self.model(self.tokens[:rows], map_state(lambda part: part[:rows], self.state), self.span)

@@ -1,6 +1,7 @@
 """The scorer. It alone counts targets and orders the work: a chunk is scored, and only then learned from."""
 
 import copy
+import math
 from collections.abc import Iterator
 from functools import cache
 from itertools import chain, pairwise
@@ -54,7 +55,6 @@ class Scorer:
         self.tokens = torch.from_numpy(text.tokens.astype(np.int64)).to(device)
         self.hints = None if hints is None else hints.clamp(min=0).to(device)
         self.done = 0  # chunks
-        self._warm = False
         self.carried: Carried = {}
         # Of targets and of hints; 0 where another rank scores. The spare column takes the losses of padding.
         self.nats = torch.zeros(2, targets + 1, device=device)
@@ -66,10 +66,8 @@ class Scorer:
         return not self.learner.remembers or all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
 
     def warm_up(self) -> None:
-        """Compile ahead, on random tokens, so that scoring can be timed alone. Otherwise the first step does it."""
-        if not self._warm:
-            self._warm = True
-            self.learner.warm_up()
+        """Compile ahead, on random tokens, so that scoring can be timed alone. Otherwise steps do it as they go."""
+        self.learner.warm_up()
 
     def run(self) -> Tensor:
         """The nats of every target, on the CPU."""
@@ -91,7 +89,6 @@ class Scorer:
         return torch.from_numpy(np.arange(len(starts), dtype=np.int32) - starts)
 
     def step(self) -> None:
-        self.warm_up()
         entering = dict(self.carried)
         self._read_chunk(self.carried, scoring=True)
         self.learner.update(self.done, again=lambda: self._read_chunk(dict(entering), scoring=False))
@@ -141,11 +138,16 @@ class Scorer:
 
     def _batches(self, chunk: list[Window], carried: Carried) -> Iterator[list[Window]]:
         """The windows, grouped so that a batch has no lane twice, and a state for all its rows or none."""
+
+        def size(length: int) -> int:
+            """Even, since a small remainder would leave a GPU idle."""
+            return math.ceil(len(chunk) / math.ceil(len(chunk) / self.rows(length)))
+
         batch: list[Window] = []
         lanes: set[int] = set()
         for window in chunk:
             if batch and (
-                len(batch) >= self.rows(max(batch[0].end - batch[0].start, window.end - window.start))
+                len(batch) >= size(max(batch[0].end - batch[0].start, window.end - window.start))
                 or window.lane in lanes
                 or (window.lane in carried) != (batch[0].lane in carried)
             ):

@@ -90,7 +90,7 @@ def _hidden_backward(d_y: Tensor, down_transposed: Tensor, hidden: Tensor, slope
     return _product(d_y, down_transposed, hidden, slope)
 
 
-_hidden.register_fake(lambda x, up, slope: x.new_empty(len(x), len(up)))
+_hidden.register_fake(lambda x, up, slope: x.new_empty(x.shape[0], len(up)))  # len(x) would fix a dynamic size
 _hidden_backward.register_fake(lambda d_y, down_transposed, hidden, slope: torch.empty_like(hidden))
 
 
