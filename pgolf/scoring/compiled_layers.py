@@ -1,7 +1,7 @@
 """Adapted layers, compiled one at a time for any number of rows and tokens.
 
-Nearly every step of LoRA TTT has a shape of its own. Layers of one kind share a graph, so a model compiles to two or
-three small ones, however deep it is.
+Nearly every step of LoRA TTT has a shape of its own. Layers of one kind share a graph, so a model compiles to a few
+small ones, however deep it is.
 """
 
 import math
@@ -21,10 +21,11 @@ from pgolf.model.parts import State
 from pgolf.scoring.adapters import Adapters, Beside, Group, run_layer
 from pgolf.scoring.replay import Forward, as_graphs
 
-_SMALLEST = 2  # rows, and tokens: the compiler would give a size of 1 graphs of its own
+# Below these the compiler would make new graphs: it singles out a size of 1, and lengths under the gates' 12 channels.
+_FEWEST_ROWS, _FEWEST_TOKENS = 2, 16
 _GRAPHS = 256  # that one process may compile, over all the models of a sweep
 _GRAIN = 3072  # tokens, at least, between the shapes that are recorded
-_LAUNCH_BOUND = 49_152  # tokens: an H100 computes fewer in less time than Python takes to launch their kernels
+_LAUNCH_BOUND = 65_536  # tokens: an H100 computes fewer in less time than Python takes to launch their kernels
 
 Shape = tuple[int, int]  # rows and tokens
 
@@ -36,11 +37,11 @@ def only_attends(model: LanguageModel) -> bool:
 
 def small_shapes(largest: Shape, chunk: int) -> list[Shape]:
     """Those worth recording, smallest first: all rows of a batch as it starts, and its last few at full length."""
-    rows, span = _not_too_small(largest)
+    rows, span = largest
     more_tokens, more_rows = chunk * math.ceil(_GRAIN / (rows * chunk)), math.ceil(_GRAIN / span)
     shapes = {(rows, length) for length in range(more_tokens, span, more_tokens)}
-    shapes |= {(max(_SMALLEST, count), span) for count in (*range(more_rows, rows, more_rows), rows)}
-    return sorted((shape for shape in shapes if math.prod(shape) <= _LAUNCH_BOUND), key=math.prod)
+    shapes |= {(count, span) for count in (*range(more_rows, rows, more_rows), rows)}
+    return sorted({_not_too_small(*shape) for shape in shapes if math.prod(shape) <= _LAUNCH_BOUND}, key=math.prod)
 
 
 class CompiledLayers:
@@ -51,7 +52,7 @@ class CompiledLayers:
 
     def __init__(self, model: LanguageModel, adapters: Adapters, largest: Shape, recorded: list[Shape]) -> None:
         self.model, self.adapters, self.recorded = model, adapters, recorded
-        self.largest, self.span = _not_too_small(largest), largest[1]
+        self.largest, self.span = _not_too_small(*largest), largest[1]
         self.passes: dict[Shape, tuple[Tensor, Forward]] = {}
         self.pool, self.started = torch.cuda.graph_pool_handle() if recorded else None, False
         compiled = partial(torch.compile, fullgraph=True, dynamic=False)
@@ -70,7 +71,8 @@ class CompiledLayers:
             fixed[:rows, :length] = tokens
             hidden = replay()[0]
         else:
-            hidden = self._forward(F.pad(tokens, (0, max(0, _SMALLEST - length), 0, max(0, _SMALLEST - rows))))[0]
+            more_rows, longer = _not_too_small(rows, length)
+            hidden = self._forward(F.pad(tokens, (0, longer - length, 0, more_rows - rows)))[0]
         hidden = hidden if torch.is_grad_enabled() else hidden.detach()
         return hidden if hidden.shape[:2] == tokens.shape else hidden[:rows, :length]
 
@@ -78,17 +80,27 @@ class CompiledLayers:
         self._start()
         for shape in reversed(self.recorded):
             self._recording(shape)
+        self.set_memory_aside()
 
-    @torch.enable_grad()
+    def set_memory_aside(self) -> None:
+        """In blocks that serve every shape. Each step of a growing context would otherwise take new ones."""
+        torch.cuda.empty_cache()
+        self._rehearse(self.largest)
+
     def _start(self) -> None:
         """The largest shapes go first: the compiler tunes for the first, and later graphs reuse the first's memory."""
         if self.started:
             return
-        for shape in (self.largest, (_SMALLEST, _SMALLEST + 1)):  # Triton tells multiples of 16 from the rest
-            self._forward(self._random_tokens(shape))[0].sum().backward()
+        self._rehearse(self.largest)
+        self._rehearse((_FEWEST_ROWS, _FEWEST_TOKENS + 1))  # Triton compiles for multiples of 16, and for the rest
         if self.recorded:
             self._recording(self.recorded[-1])
         self.started = True
+
+    @torch.enable_grad()
+    def _rehearse(self, shape: Shape) -> None:
+        self.adapters.first_row = 0
+        self._forward(self._random_tokens(shape))[0].sum().backward()
 
     @torch.enable_grad()
     def _recording(self, shape: Shape) -> tuple[Tensor, Forward]:
@@ -106,8 +118,8 @@ class CompiledLayers:
         return torch.randint(len(embedding), shape, generator=torch.Generator().manual_seed(0)).to(embedding.device)
 
 
-def _not_too_small(shape: Shape) -> Shape:
-    return max(_SMALLEST, shape[0]), max(_SMALLEST, shape[1])
+def _not_too_small(rows: int, tokens: int) -> Shape:
+    return max(_FEWEST_ROWS, rows), max(_FEWEST_TOKENS, tokens)
 
 
 def _stateless_layer(*inputs: Any) -> tuple[Tensor, Tensor | None, None]:

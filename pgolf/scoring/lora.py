@@ -173,6 +173,8 @@ class LoraLearner(Learner):
         elif step == len(self.batches[number].chunks) and number + 1 < len(self.batches):
             for documents in self.batches[number].phases:
                 self.train_on(documents)
+            if self.compiled and self.compiled.started and self.batches[number].phases:
+                self.compiled.set_memory_aside()
             self._begin(number + 1)
 
     def train_on(self, documents: list[range]) -> None:
