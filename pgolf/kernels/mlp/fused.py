@@ -24,7 +24,8 @@ class Tiling(NamedTuple):
 
 
 FORWARD = Tiling(128, 128, 32, 4, 4, 2)
-BACKWARD = Tiling(128, 128, 64, 8, 5)
+# Triton 3.5, that of torch 2.9, gives the kernel one more buffer, and five stages no longer fit in shared memory.
+BACKWARD = Tiling(128, 128, 64, 8, 5 if torch.__version__ >= "2.10" else 4)
 
 
 @triton.jit
