@@ -1,9 +1,10 @@
 """False alarms: audit every shipped combination of eval, ttt and blend on many seeds, with a tiny random model.
 
-    python benchmarks/audit.py [--seeds 20]
+    python benchmarks/audit.py [--seeds 20] [--every]
     python benchmarks/audit.py --overlap 1000000000   # instead, time the search of that many training tokens
 
-Exits with an error if any rule is not passed.
+A blend is tested apart from the model, so on each seed every pair of eval and ttt takes one blend, in turn. `--every`
+gives each pair all of them on every seed, and takes four times as long. Exits with an error if any rule is not passed.
 """
 
 import argparse
@@ -59,8 +60,8 @@ def shipped(group: str) -> Iterator[tuple[str, object]]:
         yield name, build_component(group, chosen | SMALL.get(name, {}))
 
 
-def false_alarms(seeds: int) -> int:
-    groups = [list(shipped(group)) for group in ("eval", "ttt", "blend")]
+def false_alarms(seeds: int, every: bool) -> int:
+    contexts, ttts, blends = (list(shipped(group)) for group in ("eval", "ttt", "blend"))
     architecture, alarms = build_component("model", settings()["model"]), 0
     for seed in range(seeds):
         torch.manual_seed(seed)
@@ -71,7 +72,9 @@ def false_alarms(seeds: int) -> int:
         starts = np.array([0, *sorted(random.choice(np.arange(4, TARGETS, 4), 3, replace=False))])
         tokens[starts] = BOS
         text = Validation(tokens, np.ones(TARGETS, np.uint16), starts, len(starts))
-        for combination in product(*groups):
+        pairs = enumerate(product(contexts, ttts), seed)
+        in_turn = [(*pair, blends[turn % len(blends)]) for turn, pair in pairs]
+        for combination in product(contexts, ttts, blends) if every else in_turn:
             names, (context, ttt, blend) = zip(*combination, strict=True)
             try:
                 if ttt:
@@ -104,9 +107,10 @@ def time_overlap(training_tokens: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--every", action="store_true")
     parser.add_argument("--overlap", type=int, metavar="TOKENS")
     options = parser.parse_args()
     if options.overlap:
         time_overlap(options.overlap)
-    elif false_alarms(options.seeds):
+    elif false_alarms(options.seeds, options.every):
         sys.exit("The audit did not pass every shipped combination")

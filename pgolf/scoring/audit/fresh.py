@@ -20,10 +20,11 @@ def afresh(components: dict[str, Any], caveats: set[str]) -> Iterator[dict[str, 
     classes = [cls for component in components.values() for cls in type(component).__mro__]
     modules = {cls.__module__ for cls in classes if issubclass(cls, Settings)}
     plug_ins = [name for name in modules if name.partition(".")[0] not in _KEPT]
-    packages = {top: folder for name in plug_ins for top, folder in _packages(name).items()}
+    packages: dict[str, Path] = {}
     loaded: dict[str, ModuleType] = {}
     try:
         try:
+            packages = {top: folder for name in plug_ins for top, folder in _packages(name).items()}
             pickled = pickle.dumps(components)
             loaded = _unload(packages)
             copies = pickle.loads(pickled)

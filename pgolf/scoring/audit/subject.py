@@ -5,6 +5,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -67,8 +68,11 @@ class Subject:
         """A copy that shares nothing with any earlier pass."""
         gc.collect()  # hooks tie the last pass's model and adapters in a cycle
         with afresh({"context": self.context, "ttt": self.ttt, "blend": self.blend}, self.caveats) as components:
-            given = {"model": self.model, "text": self.text, "runtime": self.runtime} if self.ttt else {}
-            yield replace(self, **components, **copy.deepcopy(given))  # only TTT is handed these themselves
+            fresh = replace(self, **components)
+            if self.ttt:  # nothing else is handed these themselves
+                model, text, runtime = copy.deepcopy((self.model, self.text, self.runtime))
+                fresh = replace(fresh, model=model, text=text, runtime=runtime)
+            yield fresh
 
     def excerpt(self) -> "Subject":
         """With the beginning of a long text."""
@@ -76,8 +80,8 @@ class Subject:
         if self.is_excerpt or size >= self.targets:
             return self
         starts = text.document_starts[text.document_starts < size]
-        text = replace(text, tokens=text.tokens[: size + 1], target_bytes=text.target_bytes[:size])
-        return replace(self, text=replace(text, document_starts=starts), is_excerpt=True)
+        part = self._with(tokens=text.tokens[: size + 1], target_bytes=text.target_bytes[:size], document_starts=starts)
+        return replace(part, is_excerpt=True)
 
     def noise(self) -> "Subject":
         """With random tokens, in the documents of the excerpt and in one as long as the text's longest."""
@@ -107,5 +111,5 @@ class Subject:
     def _lengths(self) -> np.ndarray:
         return np.diff(self.text.document_starts, append=self.targets)
 
-    def _with(self, **changes: np.ndarray) -> "Subject":
-        return replace(self, text=replace(self.text, **changes))  # type: ignore[arg-type]
+    def _with(self, **changes: Any) -> "Subject":
+        return replace(self, text=replace(self.text, **changes))
