@@ -366,7 +366,8 @@ def test_the_experiments_leave_room_for_their_code(experiment, tmp_path):
     assert config.quant.max_bytes + len(script.content) <= CAP
     assert yaml.safe_load(unpacked(script.content, tmp_path)["CONFIG"])["data"] == config.plain["data"]
     packed = {path.relative_to(tmp_path / "pgolf").as_posix() for path in tmp_path.glob("pgolf/**/*.py")}
-    assert ("scoring/lora.py" in packed) == experiment.startswith("recurrent11")
+    assert ("scoring/lora.py" in packed) == experiment.startswith(("recurrent11", "record2135"))
+    assert ("kernels/scan/fused/chunks.py" in packed) == ("M" in config.model.layers)
     assert packed.isdisjoint({"cli.py", "report/plots.py", "quant/waterfill.py", "scoring/audit/__init__.py"})
 
 

@@ -1,8 +1,8 @@
 """train_gpt.py: a run's config, and the code that it needs."""
 
 import base64
+import bz2
 import json
-import lzma
 import os
 import re
 import subprocess
@@ -18,6 +18,7 @@ import yaml
 from pgolf.config import Config
 from pgolf.errors import require
 from pgolf.loading import TOKENIZER
+from pgolf.model.attention import Attention
 from pgolf.runtime import Runtime
 from pgolf.submission.code import holds_libraries, needed_code
 from pgolf.submission.components import Registry, targets_in
@@ -27,7 +28,7 @@ SCRIPT = "train_gpt.py"
 # Real files, because Triton reads its kernels' source. Each rank has its own, so none waits for or spoils another's.
 _TEMPLATE = '''\
 # Trains, quantizes and scores. To read the code: python -c "import train_gpt; train_gpt.unpack('source')"
-import base64, json, lzma, pathlib, sys, tempfile
+import base64, bz2, json, pathlib, sys, tempfile
 
 CONFIG = """
 {config}"""
@@ -35,7 +36,7 @@ CODE = "{code}"
 
 
 def unpack(folder):
-    for name, text in json.loads(lzma.decompress(base64.b85decode(CODE))).items():
+    for name, text in json.loads(bz2.decompress(base64.b85decode(CODE))).items():
         path = pathlib.Path(folder, name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(text.encode())
@@ -73,9 +74,11 @@ def build_script(config: Config, registry: Registry) -> Script:
         settings["data"] = settings["data"] | {"tokenizer": TOKENIZER}  # the copy in the record folder
     stored, upstream = registry.stored_by(config), config.runtime.scan == "mamba_ssm"
     unused = ["wandb"] if upstream else ["wandb", "pgolf.kernels.scan.upstream"]
+    if all(type(config.model.mixers[letter]) is Attention for letter in config.model.layers):
+        unused.append("pgolf.kernels.scan.fused.ops")
     code = needed_code([*_ENTRIES, *targets_in(settings), *stored.values()], without=unused)
     files = code.files | {f"conf/{name}": yaml.safe_dump({"_target_": target}) for name, target in stored.items()}
-    packed = lzma.compress(json.dumps(files).encode(), filters=[{"id": lzma.FILTER_LZMA2, "preset": 6, "pb": 0}])
+    packed = bz2.compress(json.dumps(files).encode())  # 4% smaller than LZMA makes this code
     text = yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=120)
     content = _TEMPLATE.format(
         config=text.replace("\\", "\\\\").replace('"', '\\"'), code=base64.b85encode(packed).decode()
