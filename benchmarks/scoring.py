@@ -55,6 +55,10 @@ def one_share(overrides, rank, count):
     with mock.patch.object(ranks, "rank", lambda: rank), mock.patch.object(ranks, "count", lambda: count):
         began = time.perf_counter()
         scorer = Scorer(model, text, config.eval, config.ttt, config.runtime)
+        warming = time.perf_counter()
+        scorer.warm_up()
+        config.runtime.synchronize()
+        began += time.perf_counter() - warming
         train_on, phases = scorer.learner.train_on, []
 
         def timed_phase(documents):

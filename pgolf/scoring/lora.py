@@ -46,8 +46,8 @@ class PhasedLora(Adaptation):
     global_lr: NonNegative
     global_block: Count
     global_row: Count | None = None  # a block is cut into whole rows of this many targets; None: all of it is read
-    adapters: list[str] = field(default_factory=lambda: list(PLACES))
-    short_chunks: list[list[Count]] = field(default_factory=list)  # [tokens of a batch's longest document, chunk]
+    adapters: list[str] = field(default_factory=lambda: list(PLACES), hash=False)
+    short_chunks: list[list[Count]] = field(default_factory=list, hash=False)  # [longest document's tokens, chunk]
     queues: Count = 8
 
     def check(self) -> None:

@@ -74,12 +74,13 @@ def _step(scorer: Scorer, chunk: int) -> None:
 def _repeated(work: Callable[[], None], runtime: Runtime) -> float:
     """The first time is not counted: it may load kernels and set memory aside."""
     work()
-    return _seconds(lambda: [work() for _ in range(_REPEATS)], runtime) / _REPEATS
+    return _seconds(work, runtime, _REPEATS) / _REPEATS
 
 
-def _seconds(work: Callable[[], object], runtime: Runtime) -> float:
+def _seconds(work: Callable[[], None], runtime: Runtime, times: int = 1) -> float:
     runtime.synchronize()
     began = time.perf_counter()
-    work()
+    for _ in range(times):
+        work()
     runtime.synchronize()
     return time.perf_counter() - began
