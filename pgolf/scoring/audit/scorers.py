@@ -31,7 +31,10 @@ class Seeded(Scorer):
             super().__init__(subject.model, subject.text, subject.context, subject.ttt, subject.runtime, hints)
         except UserError as error:
             raise RefusedPlan(str(error)) if hasattr(self, "chunks") else error from None
-        self.warm_up()
+
+    def run(self) -> Tensor:
+        self.warm_up()  # a pass that ends at a cut needs few of the shapes, and prepares them as it meets them
+        return super().run()
 
     def step(self) -> None:
         torch.manual_seed(1 + self.done)
