@@ -71,7 +71,7 @@ def build_script(config: Config, registry: Registry) -> Script:
     keys = {field.name for field in (*fields(Config), *fields(Runtime))}  # a user's own keys have been resolved
     settings = {key: value for key, value in config.plain.items() if key in keys} | _PLACE
     if config.data.tokenizer:
-        settings["data"] = settings["data"] | {"tokenizer": TOKENIZER}  # the copy in the record folder
+        settings["data"] = config.plain["data"] | {"tokenizer": TOKENIZER}  # the copy in the record folder
     stored, upstream = registry.stored_by(config), config.runtime.scan == "mamba_ssm"
     unused = ["wandb"] if upstream else ["wandb", "pgolf.kernels.scan.upstream"]
     if all(type(config.model.mixers[letter]) is Attention for letter in config.model.layers):
