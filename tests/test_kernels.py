@@ -151,7 +151,7 @@ def test_attention_is_flash_only_on_request(monkeypatch):
     monkeypatch.setattr(flash, "has_version_3", lambda device: True)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
     with pytest.raises(UserError, match="attention=triton does without it"):
-        chosen("auto")
+        chosen("flash")
     monkeypatch.setattr(flash, "activate_flash_attention_impl", (activated := []).append)
     assert [chosen("auto"), chosen("flash"), activated] == ["triton", "flash3", ["FA3"]]
 
