@@ -20,17 +20,17 @@ import torch
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from pgolf.config import build_component
+from pgolf.audit import audit_scoring, files
+from pgolf.audit.subject import Subject
+from pgolf.audit.verdicts import Status
 from pgolf.data.shards import TokenStream, write_shards
 from pgolf.errors import UserError
+from pgolf.formats.registry import ROOT
 from pgolf.model.language_model import LanguageModel
+from pgolf.pipeline.config import build_component
 from pgolf.planning import fineweb_like
-from pgolf.registry import ROOT
-from pgolf.runtime import Runtime
-from pgolf.scoring.audit import audit_scoring, files
-from pgolf.scoring.audit.subject import Subject
-from pgolf.scoring.audit.verdicts import Status
 from pgolf.scoring.score import Validation
+from pgolf.system.runtime import Runtime
 
 VOCABULARY, BOS, TARGETS = 32, 1, 64
 TINY = [f"model.vocab_size={VOCABULARY}", "model.width=32", "model.layers=MA", "model.mixers.M.head_size=16"]

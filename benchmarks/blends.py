@@ -20,11 +20,13 @@ from pgolf.data.shards import TokenStream, write_shards
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.planning import fineweb_like
 from pgolf.planning.timing import fresh_memory, peak_gib, resident_gib, timed
-from pgolf.report.loggers import Mirror
-from pgolf.report.results import Results
-from pgolf.runtime import Runtime
+from pgolf.runs.logger import Logger
+from pgolf.runs.outcomes import Scored
+from pgolf.runs.recorder import Recorder
+from pgolf.runs.result import Result
 from pgolf.scoring.blends import blended
 from pgolf.scoring.score import Validation
+from pgolf.system.runtime import Runtime
 
 VOCABULARY, BOS, WINDOW = 8192, 1, 2048
 
@@ -44,9 +46,9 @@ def host_stages(documents, folder):
     targets = len(text.target_bytes)
     nats, positions = np.ones(targets, np.float32), np.arange(targets, dtype=np.int32) % WINDOW
     score = on_host("Validation.score", lambda: text.score(nats, positions))
-    results = Results(folder, Mirror())
+    recorder = Recorder(folder, Logger(), Result(val_fingerprint=text.fingerprint))
     stages = "float", "quantized", "ttt", "blend"
-    on_host("writing four stages", lambda: [results.stage(name, score, 0, 0, None) for name in stages])
+    on_host("writing four stages", lambda: [recorder.scored(name, Scored(score, None, None)) for name in stages])
 
 
 def time_blend(name, text, overrides):

@@ -4,15 +4,15 @@ import torch
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from pgolf.config import Job
+from pgolf.cli.request import Request
+from pgolf.formats.registry import ROOT
 from pgolf.model.language_model import LanguageModel
-from pgolf.registry import ROOT
 
 
 def configured(overrides):
     with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         settings = OmegaConf.to_container(compose("train", ["experiment=hybrid7_minute", "out=.", *overrides]))
-    return Job("train", settings, [], None, []).build()
+    return Request("train", settings, [], None, []).config()
 
 
 def random_model(architecture):

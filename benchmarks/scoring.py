@@ -19,11 +19,11 @@ import numpy as np
 import torch
 from recipes import configured, random_model, random_tokens
 
-from pgolf import ranks
 from pgolf.planning import fineweb_like
-from pgolf.scoring.lora_clock import project
 from pgolf.scoring.score import Validation
 from pgolf.scoring.scorer import Scorer
+from pgolf.system import ranks
+from pgolf.ttt.lora_clock import project
 
 
 def prepare(overrides, targets):
@@ -52,7 +52,7 @@ def one_share(overrides, rank, count):
     projection = project(config.ttt, model, text, config.eval, config.runtime, count)
     print(f"projected for the slowest of {count} ranks: {projection}", flush=True)
     gc.collect()  # hooks tie that model and its adapters in a cycle
-    with mock.patch.object(ranks, "rank", lambda: rank), mock.patch.object(ranks, "count", lambda: count):
+    with mock.patch.object(ranks, "rank", lambda: rank), mock.patch.object(ranks, "world_size", lambda: count):
         began = time.perf_counter()
         scorer = Scorer(model, text, config.eval, config.ttt, config.runtime)
         warming = time.perf_counter()

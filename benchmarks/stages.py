@@ -11,7 +11,7 @@ import time
 import torch
 from recipes import configured
 
-from pgolf.loading import load_checkpoint
+from pgolf.formats.loading import load_checkpoint
 from pgolf.model.sampling import sample
 from pgolf.scoring.blends import blended
 from pgolf.scoring.score import Validation

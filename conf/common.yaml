@@ -19,7 +19,7 @@ hydra:
   output_subdir: null
   callbacks:
     sweep_folder:
-      _target_: pgolf.sweeping.SweepFolder
+      _target_: pgolf.cli.sweeps.SweepFolder
   help:
     app_name: pgolf
     template: |

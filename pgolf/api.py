@@ -1,21 +1,20 @@
 """Loading, quantizing and scoring from Python, without Hydra."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from pgolf.checkpoint import Checkpoint
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError, require
-from pgolf.files import write_atomically
-from pgolf.loading import TOKENIZER, load_checkpoint
+from pgolf.formats.checkpoint import Checkpoint
+from pgolf.formats.loading import TOKENIZER, load_checkpoint
 from pgolf.quant.calibration import Calibration
 from pgolf.quant.waterfill import Waterfill
-from pgolf.runtime import Runtime
 from pgolf.scoring.contexts import Sliding
 from pgolf.scoring.score import Score, Validation
 from pgolf.scoring.scorer import Scorer
+from pgolf.system.files import default_cache, write_atomically
+from pgolf.system.runtime import Runtime
 
 Device = Literal["auto", "cpu", "cuda"]
 
@@ -43,7 +42,7 @@ def quantize(
     window = min(filter(None, [checkpoint.window, checkpoint.model.architecture.segment]))
     source = Calibration(calibration, sequences, window, temperature=0.8)
     quant = Waterfill(max_bytes, source)
-    training = checkpoint.data.tokens("train", tokenizer, _cache()) if quant.reads_training_text else None
+    training = checkpoint.data.tokens("train", tokenizer, default_cache()) if quant.reads_training_text else None
     statistics = quant.measure(checkpoint.model, source.text(checkpoint.model, training, runtime, seed), runtime, seed)
     write_atomically(path, quant.pack(checkpoint, statistics, runtime).content)
     write_atomically(beside, tokenizer.model)
@@ -62,7 +61,7 @@ def score(
     """Score on the checkpoint's validation files, or on those that `val` matches: in disjoint or sliding windows."""
     data, tokenizer = checkpoint.data if val is None else replace(checkpoint.data, val=str(val)), _tokenizer(checkpoint)
     context = Sliding(checkpoint.window, temperature, max_docs, None, checkpoint.window if stride is None else stride)
-    text = Validation.read(data.tokens("val", tokenizer, _cache()), tokenizer, max_docs)
+    text = Validation.read(data.tokens("val", tokenizer, default_cache()), tokenizer, max_docs)
     scorer = Scorer(checkpoint.model, text, context, None, Runtime(device))
     return text.score(scorer.run().numpy(), scorer.window_positions().numpy())
 
@@ -71,7 +70,3 @@ def _tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     if checkpoint.tokenizer is None:
         raise UserError("the checkpoint's tokenizer was not found; name it with load(path, tokenizer=FILE)")
     return checkpoint.tokenizer
-
-
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "pgolf"

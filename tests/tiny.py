@@ -13,15 +13,15 @@ import torch.multiprocessing as mp
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from pgolf import ranks
 from pgolf.cli import run_command
-from pgolf.config import Job
+from pgolf.cli.request import Request
 from pgolf.data.python_docs import python_documents
 from pgolf.data.shards import TokenStream, write_shards
+from pgolf.formats.registry import ROOT
 from pgolf.model.language_model import LanguageModel
-from pgolf.registry import ROOT
-from pgolf.runtime import Runtime
 from pgolf.scoring.score import Validation
+from pgolf.system import ranks
+from pgolf.system.runtime import Runtime
 
 CPU = Runtime(device="cpu")
 VOCABULARY = 400
@@ -71,7 +71,7 @@ def configured(*overrides):
     """The components of `pgolf train` with these overrides."""
     with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         settings = OmegaConf.to_container(compose("train", ["out=.", *overrides]))
-    return Job("train", settings, [], None, []).build()
+    return Request("train", settings, [], None, []).config()
 
 
 def random_model(*overrides, seed=0):
@@ -102,7 +102,7 @@ def stream_of(tokens, folder):
 def on_ranks(count, work, folder):
     """What `work`, a module's function, returns on each of `count` CPU ranks."""
     # Forks of one server that has done the imports start seconds sooner. Tests of `nproc=` spawn as users do.
-    mp.set_forkserver_preload(["torch._dynamo", "pgolf.pipeline"])
+    mp.set_forkserver_preload(["torch._dynamo", "pgolf.pipeline.job"])
     with mock.patch.object(mp, "spawn", functools.partial(mp.start_processes, start_method="forkserver")):
         ranks.launch(functools.partial(_save, work, folder), count, cuda=False)
     return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(count)]

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgolf import ranks
 from pgolf.data.shards import TokenStream
+from pgolf.system import ranks
 
 
 def batches(

@@ -7,7 +7,7 @@ import numpy as np
 from pgolf.data.manifests import RawText
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import require
-from pgolf.progress import log
+from pgolf.system.progress import log
 
 _DECODED_TOKENS = 4_000_000  # of a longer text, about so many are decoded unless one of them shows a fault
 _SIDECAR_SHORTFALL = 0.001  # the published one measures spans of the raw text, and differs a little from the decoder

@@ -16,8 +16,8 @@ from pgolf.data.sidecars import sidecar_of, without_sidecars
 from pgolf.data.sources import Shards, Source, Split, Text
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import require
-from pgolf.files import fingerprint
 from pgolf.settings import Count
+from pgolf.system.files import fingerprint
 
 CASEOPS_SUFFIX = "_lossless_caps_caseops_v1_reserved"
 _VAL_DOCUMENTS = 50_000

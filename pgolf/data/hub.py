@@ -8,8 +8,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from pgolf.errors import UserError, require
-from pgolf.files import fingerprint, write_atomically
-from pgolf.progress import log
+from pgolf.system.files import fingerprint, write_atomically
+from pgolf.system.progress import log
 
 _REMOTE_ROOT = "datasets"  # under it, a repository is laid out like data/
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from pgolf.data.shards import read_blocks, split_documents
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError, require
-from pgolf.files import fingerprint, write_atomically
-from pgolf.progress import log
+from pgolf.system.files import fingerprint, write_atomically
+from pgolf.system.progress import log
 
 MANIFESTS = {"train": "manifest.train.json", "val": "manifest.val.json"}
 _VERSION = 1

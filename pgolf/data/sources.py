@@ -10,7 +10,6 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from pgolf import ranks
 from pgolf.data.documents import format_of, read_documents
 from pgolf.data.evidence import mismatch
 from pgolf.data.manifests import MANIFESTS, Manifest, RawText, check_manifests, raw_text_of
@@ -20,9 +19,10 @@ from pgolf.data.shards import SHARD_TOKENS, TokenStream, write_shards
 from pgolf.data.sidecars import read_sidecars, without_sidecars, write_sidecars
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError, require
-from pgolf.files import cached_folder, fingerprint
-from pgolf.progress import log
 from pgolf.settings import Settings
+from pgolf.system import ranks
+from pgolf.system.files import cached_folder, fingerprint
+from pgolf.system.progress import log
 
 Split = Literal["train", "val"]
 
@@ -50,7 +50,7 @@ class Source(Settings, ABC):
 
     def load_tokenizer(self, size: int, cache: Path) -> Tokenizer:
         """The one that is named, or else the source's own. Text trains one of `size` pieces."""
-        tokenizer = Tokenizer.read(self.tokenizer or ranks.from_first(lambda: self.default_tokenizer(size, cache)))
+        tokenizer = Tokenizer.read(self.tokenizer or ranks.broadcast(lambda: self.default_tokenizer(size, cache)))
         self.check_tokenizer(tokenizer)
         return tokenizer
 
@@ -63,10 +63,10 @@ class Source(Settings, ABC):
 
     def tokens(self, split: Split, tokenizer: Tokenizer, cache: Path) -> TokenStream:
         self.check_tokenizer(tokenizer)
-        shards = ranks.from_first(lambda: self.shards(split, tokenizer, cache))
+        shards = ranks.broadcast(lambda: self.shards(split, tokenizer, cache))
         stream = TokenStream(shards, tokenizer.size, read_sidecars(shards) if self._has_sidecars(split) else None)
         require(len(stream) > 1, f"data.{split}={getattr(self, split) or self.component} holds no text")
-        ranks.from_first(lambda: self._check_maker(shards, tokenizer))
+        ranks.broadcast(lambda: self._check_maker(shards, tokenizer))
         if split == "val":
             stream.raw = raw_text_of(shards)
             self.check_validation(stream, tokenizer)

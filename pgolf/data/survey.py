@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pgolf.data.shards import TokenStream, read_blocks, split_documents
 from pgolf.data.tokenizer import Tokenizer
-from pgolf.progress import progress
+from pgolf.system.progress import progress
 
 
 @dataclass

@@ -9,7 +9,7 @@ from torch import Tensor
 EPS = 2.0**-23
 
 
-def normalise(x: Tensor, gain: float = 1.0) -> Tensor:
+def rms_norm(x: Tensor, gain: float = 1.0) -> Tensor:
     if torch.compiler.is_compiling():
         return _FromOutput.apply(x, gain)
     y = F.rms_norm(x, [x.shape[-1]], eps=EPS)

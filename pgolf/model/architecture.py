@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pgolf.errors import require
-from pgolf.model.inlet import GATE_CHANNELS
+from pgolf.model.documents import GATE_CHANNELS
 from pgolf.model.parts import MixerSettings, Size
 from pgolf.settings import Between, Natural, Positive, Settings, Share
 

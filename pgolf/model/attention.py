@@ -16,12 +16,12 @@ from pgolf.kernels.attention import (
     segment_attention,
 )
 from pgolf.kernels.attention.flash import flash_attention
-from pgolf.kernels.norm import normalise
+from pgolf.kernels.norm import rms_norm
 from pgolf.kernels.rotary import rotate, rotation
-from pgolf.model.inlet import GATE_CHANNELS, Segments, small_gate
+from pgolf.model.documents import GATE_CHANNELS, Segments, small_gate
 from pgolf.model.parts import Matrix, Mixer, MixerSettings, Size
-from pgolf.runtime import Runtime
 from pgolf.settings import Positive
+from pgolf.system.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ class AttentionMixer(Mixer):
             value = F.silu(value)
         positions = torch.arange(length, device=x.device)[None] + (0 if state is None else state.position)
         table = rotation(positions, self.head_size, settings.rope_channels or self.head_size, float(settings.rope_base))
-        query = (rotate(normalise(query), table) * self.query_gain[:, None]).to(x.dtype)
-        key = rotate(normalise(key), table).to(x.dtype)
+        query = (rotate(rms_norm(query), table) * self.query_gain[:, None]).to(x.dtype)
+        key = rotate(rms_norm(key), table).to(x.dtype)
 
         if segments is not None and state is not None:  # a state may have more room than there have been tokens
             segments = segments._replace(reach=segments.reach.minimum(positions))

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from pgolf.kernels.attention.flash import segment_bounds
 from pgolf.kernels.loss import cap, load_loss, plain_loss
 from pgolf.kernels.mlp import load_mlp
-from pgolf.kernels.norm import normalise
+from pgolf.kernels.norm import rms_norm
 from pgolf.model.architecture import Architecture
-from pgolf.model.inlet import InletState, Segments, Smear, positions_in_documents
+from pgolf.model.documents import InletState, Segments, Smear, positions_in_documents
 from pgolf.model.layer import MLP, Lanes, Layer, add_skip
 from pgolf.model.parts import Matrix, Mixer, State
-from pgolf.runtime import Runtime
+from pgolf.system.runtime import Runtime
 
 EMBEDDING = "embed"
 
@@ -63,7 +63,7 @@ class LanguageModel(nn.Module):
             after.append(layer_state)
             if visit < encoders:
                 stack.append(x)
-        return normalise(x if second is None else (x + second) / 2), tuple(after)
+        return rms_norm(x if second is None else (x + second) / 2), tuple(after)
 
     def raw_logits(self, hidden: Tensor) -> Tensor:
         return hidden @ self._head.T
@@ -132,7 +132,7 @@ class LanguageModel(nn.Module):
         embedding, segment = self.embed(tokens), self.architecture.segment
         segments = None if span is None else Segments(torch.full_like(tokens, span - 1), span)
         if not self._sees_documents:
-            return normalise(embedding), segments, None
+            return rms_norm(embedding), segments, None
         is_bos = tokens == self.architecture.bos
         positions = positions_in_documents(is_bos, 0 if state is None else state.seen)
         if segment and span:
@@ -141,7 +141,7 @@ class LanguageModel(nn.Module):
             reach = positions % segment
             segments = Segments(reach, segment, segment_bounds(reach) if self.flash and state is None else None)
         smeared = self.smear(embedding, is_bos, state) if self.smear else embedding
-        return normalise(smeared), segments, InletState(embedding[:, -1:], positions[:, -1:] + 1)
+        return rms_norm(smeared), segments, InletState(embedding[:, -1:], positions[:, -1:] + 1)
 
     def _skip(self, row: int, x: Tensor, encoded: Tensor) -> Tensor:
         if self.architecture.skips is not None and row >= self.architecture.skips:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from pgolf.kernels.mlp import FusedMLP, squared_leaky_relu
-from pgolf.kernels.norm import normalise
+from pgolf.kernels.norm import rms_norm
 from pgolf.model.architecture import Architecture
-from pgolf.model.inlet import Segments
+from pgolf.model.documents import Segments
 from pgolf.model.parts import LayerState, Matrix
 
 
@@ -60,12 +60,12 @@ class Layer(nn.Module):
         """`x` with its share of the embedding, what the mixer adds to that, and the mixer's state."""
         keep, inject = self.mix.to(x.dtype)
         x = torch.addcmul(keep * x, inject, embedded)
-        y, state = self.mixer(normalise(x, self.gain), segments, state)
+        y, state = self.mixer(rms_norm(x, self.gain), segments, state)
         return x, self.mixer.out(y, self.mixer_scale), state
 
     def feed(self, x: Tensor) -> Tensor:
         """What the MLP adds."""
-        return self.mlp(normalise(x, self.gain), self.mlp_scale)
+        return self.mlp(rms_norm(x, self.gain), self.mlp_scale)
 
 
 class Lanes(nn.Module):

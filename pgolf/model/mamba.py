@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from pgolf.errors import require
 from pgolf.kernels.scan import Scan, ScanShape, ScanState, ScanWeights, load_scan
 from pgolf.kernels.scan.reference import chunked_scan
-from pgolf.model.inlet import Segments
+from pgolf.model.documents import Segments
 from pgolf.model.parts import Matrix, Mixer, MixerSettings, Size
-from pgolf.runtime import Runtime
 from pgolf.settings import Positive, Share
+from pgolf.system.runtime import Runtime
 
 _INITIAL_STEPS = 0.001, 0.1  # Δ starts log-uniform between these
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pgolf.runtime import Runtime
 from pgolf.settings import Between, Settings
+from pgolf.system.runtime import Runtime
 
 Size = Annotated[int, Between(1, 1 << 20)]
 LayerState = Any  # a NamedTuple of tensors that start with the batch axis, or None before the first token

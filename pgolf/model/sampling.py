@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import map_state
-from pgolf.progress import progress
+from pgolf.system.progress import progress
 
 
 @torch.no_grad()

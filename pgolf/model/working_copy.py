@@ -9,9 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from pgolf import ranks
 from pgolf.model.language_model import LanguageModel
-from pgolf.runtime import Runtime
+from pgolf.system import ranks
+from pgolf.system.runtime import Runtime
 
 
 class WorkingCopy:
@@ -51,8 +51,8 @@ class WorkingCopy:
         assert self.master.embed.weight.grad is not None
         self.master.embed.weight.grad += head
 
-    def add_up_gradients(self) -> None:
-        ranks.add_up(self._buffer)
+    def all_reduce_gradients(self) -> None:
+        ranks.all_reduce(self._buffer)
 
 
 def _by_dtype(targets: list, sources: list) -> list[tuple[list[Tensor], list[Tensor]]]:

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-from pgolf.checkpoint import check_vocabulary, outline
-from pgolf.config import Config
 from pgolf.data.fineweb import FineWebDocuments, FineWebShards
 from pgolf.data.shards import SHARD_TOKENS, TokenStream
 from pgolf.data.sources import Shards
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError
+from pgolf.formats.checkpoint import check_vocabulary, outline
 from pgolf.model.language_model import LanguageModel
-from pgolf.progress import log
+from pgolf.pipeline.config import Config
+from pgolf.system.progress import log
 
 _ANY_VOCABULARY = 2**16  # only the shards' headers are read
 

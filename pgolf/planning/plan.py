@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pgolf.errors import UserError
-from pgolf.files import write_atomically
-from pgolf.progress import log
+from pgolf.system.files import write_atomically
+from pgolf.system.progress import log
 
 PLAN = "plan.json"
 

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgolf.config import Config
 from pgolf.data.shards import TokenStream, write_shards
 from pgolf.model.architecture import Architecture
 from pgolf.model.language_model import LanguageModel
+from pgolf.pipeline.config import Config
 from pgolf.planning import fineweb_like, shares, timing, verdicts
 from pgolf.planning.plan import Plan
 from pgolf.planning.sizing import report_text
-from pgolf.scoring import lora_clock
-from pgolf.scoring.lora import PhasedLora
 from pgolf.training.schedule import Schedule
+from pgolf.ttt import lora_clock
+from pgolf.ttt.lora import PhasedLora
 
 _TRAINING_TOKENS = 1 << 24  # read over and over
 

@@ -11,20 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgolf.config import Config
 from pgolf.data.batches import batches
 from pgolf.data.shards import TokenStream
 from pgolf.model.language_model import LanguageModel
+from pgolf.pipeline.config import Config
 from pgolf.planning.sizing import rank_rows
 from pgolf.planning.timing import all_reduce_seconds, sample, timed
 from pgolf.quant.calibration import Statistics
 from pgolf.quant.quantizer import Quantizer
-from pgolf.runtime import Runtime
 from pgolf.scoring.blends import Blend, blended
 from pgolf.scoring.contexts import Context, Window
 from pgolf.scoring.learner import Adaptation
 from pgolf.scoring.score import Validation
 from pgolf.scoring.scorer import Scorer
+from pgolf.system.runtime import Runtime
 from pgolf.training.stepper import Stepper
 
 _MOST_STEPS = 255

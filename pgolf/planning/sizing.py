@@ -2,13 +2,12 @@
 
 import math
 
-from pgolf.config import Config
 from pgolf.model.language_model import LanguageModel
+from pgolf.pipeline.config import Config
 from pgolf.planning.plan import Plan
-from pgolf.quant.artifact import CAP
 from pgolf.quant.quantizer import Quantizer
 from pgolf.quant.recipe import Recipe
-from pgolf.submission.clocks import LIMIT
+from pgolf.rules import CAP, CLOCK_SECONDS
 from pgolf.training.schedule import Schedule
 
 _FEWEST_BITS = 1.0  # a weight: waterfill's coarsest steps
@@ -87,13 +86,12 @@ def _size_step(plan: Plan, schedule: Schedule) -> None:
 def _clock_by_settings(config: Config) -> str:
     seconds = config.train.seconds
     if seconds is None:
-        return f"train.seconds is not set, so only measuring tells whether the steps fit {LIMIT} s"
-    if seconds > LIMIT:
-        return f"train.seconds={seconds:g} does NOT fit {LIMIT} s; a record needs less"
+        return f"train.seconds is not set, so only measuring tells whether the steps fit {CLOCK_SECONDS} s"
+    given, spare = f"train.seconds={seconds:g}", CLOCK_SECONDS - seconds
+    if spare < 0:
+        return f"{given} does NOT fit {CLOCK_SECONDS} s; a record needs less"
     if not calibrates_on_the_clock(config):
-        return f"train.seconds={seconds:g} fits {LIMIT} s; no calibration reads training text"
-    if seconds == LIMIT:
-        return (
-            f"train.seconds={seconds:g} does NOT fit {LIMIT} s with calibration on training text; a record needs less"
-        )
-    return f"train.seconds={seconds:g} leaves {LIMIT - seconds:g} s of the {LIMIT} for calibration on training text"
+        return f"{given} fits {CLOCK_SECONDS} s; no calibration reads training text"
+    if spare == 0:
+        return f"{given} does NOT fit {CLOCK_SECONDS} s with calibration on training text; a record needs less"
+    return f"{given} leaves {spare:g} s of the {CLOCK_SECONDS} for calibration on training text"

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 
 from pgolf.errors import UserError
-from pgolf.runtime import Runtime
+from pgolf.system.runtime import Runtime
 
 T = TypeVar("T")
 

@@ -4,13 +4,13 @@ import math
 
 import torch
 
-from pgolf.config import Config
+from pgolf.pipeline.config import Config
 from pgolf.planning.plan import Plan
 from pgolf.planning.sizing import calibrates_on_the_clock, rank_rows
 from pgolf.planning.timing import GIB
+from pgolf.rules import CLOCK_SECONDS
 from pgolf.scoring.contexts import Sliding
-from pgolf.scoring.lora import PhasedLora
-from pgolf.submission.clocks import LIMIT
+from pgolf.ttt.lora import PhasedLora
 
 _RECORD_RANKS = 8
 _NCCL_GIB = 2  # assumed, for its buffers and the CUDA context, which PyTorch does not count
@@ -19,20 +19,20 @@ _NCCL_GIB = 2  # assumed, for its buffers and the CUDA context, which PyTorch do
 def judge_training(plan: Plan, config: Config) -> None:
     calibration = _seconds(plan, "calibration") if calibrates_on_the_clock(config) else 0.0
     seconds = _seconds(plan, "training") + calibration
-    plan.report("Training clock", f"{seconds:.1f} s of {LIMIT}", train_seconds=seconds)
-    if seconds > LIMIT:
-        room = math.floor(LIMIT - calibration)
+    plan.report("Training clock", f"{seconds:.1f} s of {CLOCK_SECONDS}", train_seconds=seconds)
+    if seconds > CLOCK_SECONDS:
+        room = math.floor(CLOCK_SECONDS - calibration)
         fix = f"set train.seconds={room}" if room > 0 else "lower quant.calibration.sequences"
         cause = f", {calibration:.1f} of them to calibrate," if calibration else ""
-        plan.problems.append(f"training would take {seconds:.1f} s{cause} and may take {LIMIT}; {fix}")
+        plan.problems.append(f"training would take {seconds:.1f} s{cause} and may take {CLOCK_SECONDS}; {fix}")
 
 
 def judge_evaluation(plan: Plan, config: Config) -> None:
     seconds = _seconds(plan, "ttt" if config.ttt else "scoring") + _seconds(plan, "blend")
-    plan.report("Evaluation clock", f"{seconds:.1f} s of {LIMIT}", eval_seconds=seconds)
-    if seconds > LIMIT:
+    plan.report("Evaluation clock", f"{seconds:.1f} s of {CLOCK_SECONDS}", eval_seconds=seconds)
+    if seconds > CLOCK_SECONDS:
         fixes = " or ".join(_faster_evaluation(plan, config, seconds))
-        plan.problems.append(f"evaluation would take {seconds:.1f} s and may take {LIMIT}; try {fixes}")
+        plan.problems.append(f"evaluation would take {seconds:.1f} s and may take {CLOCK_SECONDS}; try {fixes}")
 
 
 def judge_memory(plan: Plan, config: Config) -> None:
@@ -67,12 +67,12 @@ def _faster_evaluation(plan: Plan, config: Config, seconds: float) -> list[str]:
         fixes.append(f"nproc={_RECORD_RANKS}")
     if isinstance(ttt, PhasedLora) and not ttt.keep_keys:
         fixes.append("ttt=lora_cached")
-    if isinstance(config.eval, Sliding) and blend < LIMIT:
-        stride = math.ceil(config.eval.stride * (seconds - blend) / (LIMIT - blend))
+    if isinstance(config.eval, Sliding) and blend < CLOCK_SECONDS:
+        stride = math.ceil(config.eval.stride * (seconds - blend) / (CLOCK_SECONDS - blend))
         fixes.append(f"eval.stride={stride}" if stride <= config.eval.window else "eval=windows")
-    if seconds - blend <= LIMIT:
+    if seconds - blend <= CLOCK_SECONDS:
         fixes.append("blend=none")
-    if ttt and _seconds(plan, "scoring") + blend <= LIMIT:
+    if ttt and _seconds(plan, "scoring") + blend <= CLOCK_SECONDS:
         fixes.append("ttt=none")
     return fixes or ["eval=windows ttt=none blend=none, with a lower model.width"]
 

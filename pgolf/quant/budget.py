@@ -4,7 +4,7 @@ from collections.abc import Callable, Sized
 from typing import TypeVar
 
 from pgolf.errors import require
-from pgolf.progress import log
+from pgolf.system.progress import log
 
 Packed = TypeVar("Packed", bound=Sized)
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgolf import ranks
 from pgolf.data.shards import TokenStream
 from pgolf.errors import require
 from pgolf.model.language_model import EMBEDDING, LanguageModel
 from pgolf.model.sampling import sample
-from pgolf.progress import progress
-from pgolf.runtime import Runtime
 from pgolf.settings import Count, Positive, Settings
+from pgolf.system import ranks
+from pgolf.system.progress import progress
+from pgolf.system.runtime import Runtime
 
 Statistics = dict[str, Tensor]
 
@@ -71,7 +71,7 @@ def in_batches(text: Tensor, runtime: Runtime, observe: Callable[[slice], object
 
 def pooled(sums: Statistics) -> Statistics:
     for total in sums.values():
-        ranks.add_up(total)
+        ranks.all_reduce(total)
     for name in sorted(sums, key=lambda name: name.startswith(EMBEDDING)):  # the head comes last, after any cause
         require(sums[name].isfinite().all(), f"calibration met NaN or infinity at {name}")
     return sums

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pgolf.quant.encodings import LQER_GROUP, Encoded, joined
+from pgolf.formats.encodings import LQER_GROUP, Encoded, joined
 from pgolf.settings import Count, Settings
 
 

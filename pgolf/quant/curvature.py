@@ -14,19 +14,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pgolf import ranks
 from pgolf.model.language_model import EMBEDDING, LanguageModel
 from pgolf.model.sampling import draw
 from pgolf.quant.calibration import Statistics, in_batches, pooled
-from pgolf.runtime import Runtime
+from pgolf.system import ranks
+from pgolf.system.runtime import Runtime
 
 
 def curvatures(model: LanguageModel, text: Tensor, runtime: Runtime, seed: int) -> Statistics:
     """G as `name/outputs` and H as `name/inputs`, for each matrix. The embedding's G is only a diagonal."""
     model = model.for_runtime(runtime, observable=True)
-    counts = torch.zeros(ranks.count(), dtype=torch.int64)
+    counts = torch.zeros(ranks.world_size(), dtype=torch.int64)
     counts[ranks.rank()] = len(text)
-    numbers = int(ranks.add_up(counts)[: ranks.rank()].sum()) + np.arange(len(text))  # of our sequences, among all
+    numbers = int(ranks.all_reduce(counts)[: ranks.rank()].sum()) + np.arange(len(text))  # of our sequences, among all
     chances = [np.random.default_rng([seed, 1, int(number)]).random(text.shape[1], np.float32) for number in numbers]
     labels = torch.from_numpy(np.array(chances, np.float32)).view(text.shape).to(text.device)
     quarter = torch.from_numpy(numbers % 4 == 0).to(text.device)

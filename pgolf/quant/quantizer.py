@@ -2,19 +2,19 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from pgolf.checkpoint import Checkpoint
 from pgolf.errors import require
+from pgolf.formats.artifact import Artifact
+from pgolf.formats.checkpoint import Checkpoint
+from pgolf.formats.encodings import Encoded, joined
 from pgolf.model.language_model import LanguageModel
-from pgolf.quant.artifact import Artifact
 from pgolf.quant.calibration import Calibration, Statistics
-from pgolf.quant.encodings import Encoded, joined
-from pgolf.runtime import Runtime
 from pgolf.settings import Count, Settings
+from pgolf.system.runtime import Runtime
 
 _NEARLY = 0.9  # of a matrix's weights, or of its norm
 
@@ -46,22 +46,23 @@ class Quantizer(Settings, ABC):
         """Runs on the first rank, and leaves its arguments untouched."""
 
 
-def tensor_report(model: LanguageModel, artifact: Artifact) -> list[dict[str, Any]]:
+class TensorRow(NamedTuple):
+    name: str
+    bytes: int
+    bits_per_weight: float | None = None
+    error: float | None = None  # relative
+    fallback: str | None = None
+
+
+def tensor_report(model: LanguageModel, artifact: Artifact) -> list[TensorRow]:
     """A row for each matrix, and one for scales, small tensors and description. The bytes add up to the file."""
-    rows: list[dict[str, Any]] = []
+    rows: list[TensorRow] = []
     for name, matrix in model.matrices().items():
         weight, encoded, size = matrix.weight.detach().numpy(), artifact.matrices[name], artifact.code_bytes[name]
         error = float(((encoded.decode() - weight) ** 2).sum() / max((weight**2).sum(), 1e-30)) ** 0.5
-        rows.append(
-            {
-                "name": name,
-                "bytes": size,
-                "bits_per_weight": 8 * size / weight.size,
-                "error": error,
-                "fallback": joined(encoded.fallback, _erasure(weight, encoded, error)),
-            }
-        )
-    return [*rows, {"name": "everything else", "bytes": len(artifact) - sum(artifact.code_bytes.values())}]
+        fallback = joined(encoded.fallback, _erasure(weight, encoded, error))
+        rows.append(TensorRow(name, size, 8 * size / weight.size, error, fallback))
+    return [*rows, TensorRow("everything else", len(artifact) - sum(artifact.code_bytes.values()))]
 
 
 def _erasure(weight: np.ndarray, encoded: Encoded, error: float) -> str | None:

@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pgolf.checkpoint import Checkpoint
 from pgolf.errors import require
+from pgolf.formats.artifact import Artifact, pack
+from pgolf.formats.checkpoint import Checkpoint
+from pgolf.formats.coders import Coder
+from pgolf.formats.encodings import Encoded
 from pgolf.model.language_model import EMBEDDING, LanguageModel
-from pgolf.progress import progress
-from pgolf.quant.artifact import Artifact, pack
 from pgolf.quant.budget import fit
 from pgolf.quant.calibration import Statistics, input_hessians
-from pgolf.quant.coders import Coder
 from pgolf.quant.corrections import Lqer, Pruning
-from pgolf.quant.encodings import Encoded
 from pgolf.quant.feedback import gptq
 from pgolf.quant.grids import FLOAT_BITS, Clip, Grid, nearest
 from pgolf.quant.quantizer import Quantizer
-from pgolf.runtime import Runtime
 from pgolf.settings import Natural, NonNegative, Positive, Settings
+from pgolf.system.progress import progress
+from pgolf.system.runtime import Runtime
 
 Bits = Literal[2, 3, 4, 5, 6, 7, 8, 16]
 

@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgolf.checkpoint import Checkpoint
 from pgolf.errors import require
+from pgolf.formats.artifact import Artifact, pack
+from pgolf.formats.checkpoint import Checkpoint
+from pgolf.formats.encodings import STEPS_PER_OCTAVE, Encoded, joined, trellis_steps
 from pgolf.model.language_model import LanguageModel
-from pgolf.progress import progress
-from pgolf.quant.artifact import Artifact, pack
 from pgolf.quant.budget import fit
 from pgolf.quant.calibration import Statistics
 from pgolf.quant.curvature import curvatures, damped
-from pgolf.quant.encodings import STEPS_PER_OCTAVE, Encoded, joined, trellis_steps
 from pgolf.quant.feedback import factorise
 from pgolf.quant.quantizer import Quantizer
 from pgolf.quant.wavefront import round_on_trellis
-from pgolf.runtime import Runtime
+from pgolf.system.progress import progress
+from pgolf.system.runtime import Runtime
 
 _INPUT_DAMPING = 0.01, 0.01  # shares of each diagonal entry itself, and of the median one
 _OUTPUT_DAMPING = 0.05, 0.02

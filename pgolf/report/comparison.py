@@ -8,10 +8,10 @@ from itertools import pairwise
 import numpy as np
 
 from pgolf.errors import require
-from pgolf.report.layout import DOCUMENTS
 from pgolf.report.names import group_runs, name_runs
-from pgolf.report.runs import Run
 from pgolf.report.uncertainty import Difference, paired_differences, record_p_value
+from pgolf.runs.layout import DOCUMENTS
+from pgolf.runs.reading import Run
 
 ADAPTING_STAGES = "ttt", "blend"
 _STAGE_ORDER = "float", "source", "quantized", *ADAPTING_STAGES

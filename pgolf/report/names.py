@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from pgolf.report.runs import Run
+from pgolf.runs.reading import Run
 
 _MOST_KEYS = 3  # a longer list of keys that nobody typed says less than the folder's name
 
@@ -49,15 +49,15 @@ def printable(text: str) -> str:
 
 def _was_chosen(key: str, run: Run, runs: Sequence[Run]) -> bool:
     """Whether a key that differs does so in its own right, and not because a file or another key brought it along."""
-    if not run.origin.choices:  # its origin is unknown
+    if not run.invocation.choices:  # its origin is unknown
         return False
-    if key in run.origin.given:
+    if key in run.invocation.given:
         return True
-    is_group = key in run.origin.choices
+    is_group = key in run.invocation.choices
     parent = "experiment" if is_group else key.partition(".")[0]
-    peers = [other for other in runs if other.origin.choices.get(parent) == run.origin.choices.get(parent)]
+    peers = [other for other in runs if other.invocation.choices.get(parent) == run.invocation.choices.get(parent)]
     differs = len({_text(peer.settings[key]) for peer in peers if key in peer.settings}) > 1
-    return differs and (is_group or any(key in peer.origin.given for peer in peers))
+    return differs and (is_group or any(key in peer.invocation.given for peer in peers))
 
 
 def _labels(settings: Sequence[dict[str, str]]) -> list[dict[str, str]]:

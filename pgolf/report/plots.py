@@ -16,9 +16,9 @@ from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 from pgolf.report.comparison import Comparison, Row
 from pgolf.report.labels import label_points
 from pgolf.report.names import group_runs, printable
-from pgolf.report.runs import Run
+from pgolf.runs.reading import Run
 
-CAP_MB = 16  # pgolf.quant.artifact has the cap too, but importing that takes PyTorch
+CAP_MB = 16  # pgolf.formats.artifact has the cap too, but importing that takes PyTorch
 _WIDTH = 10  # inches
 _LINEAR_MBPB = 1  # gaps are plotted linearly up to here, which admits negative ones, and logarithmically beyond
 _COLOURS = "#1f6fb4", "#d9541e", "#2a9356", "#8a5bb8", "#b8860b", "#17a2b0", "#c2408f", "#666666"

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from pgolf.progress import logging_to
 from pgolf.report.comparison import Comparison
-from pgolf.report.loggers import Wandb
 from pgolf.report.text import as_records
+from pgolf.runs.logger import Wandb
+from pgolf.system.progress import logging_to
 
 ARMS, SEEDS = "arms", "seeds"
 
@@ -24,6 +24,6 @@ def log_tables(arms: Sequence[Path], comparisons: Sequence[Comparison]) -> None:
         for seeds in comparison.seeds
     ]
     sweep = Path(os.path.commonpath([arm.parent for arm in arms]))
-    with logging_to(None), replace(logger, name="summary").open(sweep, "summary", {}, sweep) as mirror:
-        mirror.table(ARMS, as_records(comparisons))
-        mirror.table(SEEDS, seeds)
+    with logging_to(None), replace(logger, name="summary").open(sweep, "summary", {}, sweep) as summary:
+        summary.table(ARMS, as_records(comparisons))
+        summary.table(SEEDS, seeds)

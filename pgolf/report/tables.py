@@ -65,7 +65,7 @@ def _runs(comparison: Comparison) -> Table:
     }
     legend = " ".join(sentence for sentence, applies in sentences.items() if applies)
     meanings = [f"{mark}: {meaning}." for mark, meaning in _MEANINGS.items() if mark in marks]
-    failures = [f"{row.name} failed: {row.run.origin.error}" for row in rows if row.run.origin.error]
+    failures = [f"{row.name} failed: {row.run.invocation.error}" for row in rows if row.run.invocation.error]
     return _table(comparison.title, [cells(row) for row in rows], [legend, *meanings, *failures])
 
 

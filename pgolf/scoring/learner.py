@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from pgolf import ranks
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import State
-from pgolf.runtime import Runtime
 from pgolf.scoring.contexts import Context, Window
 from pgolf.scoring.score import Validation
 from pgolf.settings import Settings
+from pgolf.system import ranks
+from pgolf.system.runtime import Runtime
 
 
 class Learner:
@@ -27,7 +27,7 @@ class Learner:
 
     def share(self, chunk: int) -> list[Window]:
         """The windows of a chunk that this rank scores."""
-        rank, count = ranks.rank(), ranks.count()
+        rank, count = ranks.rank(), ranks.world_size()
         return [window for window in self.chunks[chunk] if window.lane % count == rank]
 
     def warm_up(self) -> None:

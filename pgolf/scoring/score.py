@@ -10,7 +10,7 @@ from pgolf.data.counting import count_bytes
 from pgolf.data.shards import TokenStream
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import require
-from pgolf.files import fingerprint
+from pgolf.system.files import fingerprint
 
 
 class Band(NamedTuple):

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgolf import ranks
 from pgolf.errors import UserError, require
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import State, map_state
-from pgolf.progress import progress
-from pgolf.runtime import Runtime
 from pgolf.scoring.contexts import Context, Window
 from pgolf.scoring.learner import Adaptation, Learner, in_chunks
 from pgolf.scoring.score import Validation
+from pgolf.system import ranks
+from pgolf.system.progress import progress
+from pgolf.system.runtime import Runtime
 
 Carried = dict[int, tuple[State, int]]  # for each lane, the state of the batch that it last ran in, and its row there
 
@@ -44,7 +44,7 @@ class Scorer:
         if ttt:
             self.learner = ttt.start(model, text, context, runtime)
         else:
-            size = (context.batch or runtime.rows(context.window)) * ranks.count()
+            size = (context.batch or runtime.rows(context.window)) * ranks.world_size()
             self.learner = Learner(model.for_runtime(runtime), context, in_chunks(context.plan(targets), size))
         if runtime.compile is True and self.learner.compiles:
             torch.compiler.reset()
@@ -159,7 +159,7 @@ class Scorer:
             yield batch
 
     def _gathered(self, row: int) -> Tensor:
-        return ranks.add_up(self.nats[row, :-1].clone()).cpu()
+        return ranks.all_reduce(self.nats[row, :-1].clone()).cpu()
 
 
 def _take(carried: Carried, batch: list[Window]) -> State | None:

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import torch
 
-from pgolf import ranks
-from pgolf.commands.audit import audit
-from pgolf.config import Job
+from pgolf.audit.run import audit
 from pgolf.errors import require
-from pgolf.progress import log, logging_to
-from pgolf.quant.artifact import CAP, within_cap
+from pgolf.pipeline.config import Config
+from pgolf.rules import CAP, within_cap
 from pgolf.submission.components import Registry
-from pgolf.submission.entry import overridden, training_job
+from pgolf.submission.entry import overridden
 from pgolf.submission.seeds import Seed, read_seeds, refusing
+from pgolf.system import ranks
+from pgolf.system.progress import log, logging_to
 
 # Where things are, and how much is looked at. Any other key would audit something that is not submitted.
 _MAY_CHANGE = "data.train", "data.val", "data.folder", "cache", "device", "nproc", "eval.max_docs"
@@ -27,10 +27,9 @@ _SCORE_TOLERANCE = 0.001  # relative: another device rounds otherwise, and TTT o
 def check_overrides(seed: Seed, overrides: Sequence[str]) -> None:
     for override in overrides:
         require(override.partition("=")[0] in _MAY_CHANGE, f"--audit takes {', '.join(_MAY_CHANGE)}, not {override}")
-    job = _job(seed, overrides)
-    job.build()
-    nproc, gpus = job.launch.nproc, torch.cuda.device_count()
-    require(not job.runtime.cuda or nproc <= gpus, f"--audit nproc={nproc}, but there are {gpus} GPUs")
+    config = _config(seed, overrides)
+    nproc, gpus = config.nproc, torch.cuda.device_count()
+    require(not config.runtime.cuda or nproc <= gpus, f"--audit nproc={nproc}, but there are {gpus} GPUs")
 
 
 def check_size(seed: Seed, code_bytes: int) -> None:
@@ -45,22 +44,22 @@ def check_size(seed: Seed, code_bytes: int) -> None:
 
 def audit_seeds(seeds: Sequence[Seed], registry: Registry, code_bytes: int, overrides: Sequence[str]) -> list[str]:
     """The verdicts on each, if none is a failure. The ranks start once, so they compile once."""
-    job, folders = _job(seeds[0], overrides), [seed.run.folder for seed in seeds]
+    config, folders = _config(seeds[0], overrides), [seed.run.folder for seed in seeds]
     with tempfile.TemporaryDirectory() as folder:
         verdicts = Path(folder, "verdicts.json")
         work = partial(_audit_as_rank, folders, registry.config_dirs, code_bytes, overrides, verdicts)
-        ranks.launch(work, job.launch.nproc, job.runtime.cuda)
+        ranks.launch(work, config.nproc, config.runtime.cuda)
         return json.loads(verdicts.read_bytes())
 
 
-def _job(seed: Seed, overrides: Sequence[str]) -> Job:
+def _config(seed: Seed, overrides: Sequence[str]) -> Config:
     """On GPUs it has the run's ranks, or as many of them as there are GPUs here."""
     settings = seed.config.plain
     if folder := getattr(seed.checkpoint.data, "folder", None):  # FineWeb's, where the run found it
         settings = settings | {"data": settings["data"] | {"folder": folder}}
-    cuda = training_job(overridden(settings | {"nproc": 1}, overrides)).runtime.cuda
+    cuda = Config.build(overridden(settings | {"nproc": 1}, overrides)).runtime.cuda
     nproc = min(seed.ranks, torch.cuda.device_count()) if cuda else 1
-    return training_job(overridden(settings | {"nproc": nproc}, overrides))
+    return Config.build(overridden(settings | {"nproc": nproc}, overrides))
 
 
 def _audit_as_rank(
@@ -77,7 +76,7 @@ def _audit_as_rank(
 
 def _audit_seed(seed: Seed, code_bytes: int, overrides: Sequence[str]) -> str:
     log.info(f"Auditing {seed.run.folder}")
-    findings, score = audit(_job(seed, overrides).build(), seed.checkpoint, code_bytes)
+    findings, score = audit(_config(seed, overrides), seed.checkpoint, code_bytes)
     log.info(f"{findings}\n")
     require(not findings.broken, f"the audit failed: {', '.join(findings.broken)}")
     require(score, "the audit found no finite score")

@@ -5,8 +5,6 @@ from typing import Any
 
 from pgolf.settings import NonNegative, Settings
 
-LIMIT = 600  # seconds, on each clock
-
 
 @dataclass(frozen=True)
 class Clocks(Settings):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pgolf.errors import require
+from pgolf.legacy import MOVED
 from pgolf.submission.minify import Definition, is_inert, strip, unparse
 
 
@@ -55,14 +56,16 @@ class _Search:
     def need_target(self, target: str) -> None:
         module, _, name = target.rpartition(".")
         require(module, f"the code of {target} is not on Python's path")
-        if _locate(module):
+        if module in MOVED or _locate(module):
             self._need(module, name)
         else:  # a method, or a class in a class
             self.need_target(module)
 
     def _need(self, module_name: str, name: str) -> None:
         """`name` is one that the module binds, a module in it, or * for all of it."""
-        if module := self._load(module_name):
+        if module_name in MOVED:  # importing by an old path takes all of the module
+            self._need(MOVED[module_name], "*")
+        elif module := self._load(module_name):
             self._keep(module, [statement for statement in module.statements if name in ("*", _bound(statement))])
             if name != "*" and module.package == module_name:
                 self._need(f"{module_name}.{name}", "*")

@@ -1,24 +1,26 @@
 """What train_gpt.py runs, once it has unpacked its code."""
 
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterable
 from contextlib import nullcontext
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from pgolf.config import Job
 from pgolf.errors import UserError, require
-from pgolf.launching import run_job
-from pgolf.report.origin import Origin
+from pgolf.pipeline.config import Config, Job
+from pgolf.pipeline.job import run
+from pgolf.pipeline.launch import launch
+from pgolf.runs.invocation import Invocation
 from pgolf.submission.review import logging_for_review
 from pgolf.submission.variables import with_variables
+from pgolf.system.files import default_cache
 
 _USAGE = """\
 usage: [VARIABLE=value ...] train_gpt.py [key=value ...]
@@ -27,34 +29,57 @@ and TRAIN_LOG_EVERY
 """
 
 
-def main(config: str, script: Path | None = None) -> None:
-    """`script` is train_gpt.py, beside which its tokenizer lies."""
-    arguments, record = sys.argv[1:], script.parent if script else Path()
-    settings = {"out": f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}", "resume": None} | yaml.safe_load(config)
+def main(stored: str, script: Path) -> None:
+    """`stored` is the run's config, and `script` is train_gpt.py, beside which its tokenizer lies."""
     try:
-        if {"-h", "--help"} & set(arguments):
-            return print(_USAGE, training_job(settings).build().yaml, sep="\n")
-        job = training_job(overridden(with_variables(settings, os.environ, record), arguments))
-        first_rank = os.environ.get("RANK", "0") == "0"
-        with logging_for_review(job, script.read_bytes()) if script and first_rank else nullcontext():
-            run_job(job, "pgolf.pipeline:run", Origin())
-    except (UserError, OSError, ModuleNotFoundError, OmegaConfBaseException) as error:
+        _main(yaml.safe_load(stored), script, sys.argv[1:])
+    except (UserError, OSError, ModuleNotFoundError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt as interruption:
         sys.exit(128 + getattr(interruption, "number", signal.SIGINT))
 
 
-def training_job(settings: dict[str, Any]) -> Job:
-    return Job("train", settings, given=[], sweep=None, config_dirs=[])
-
-
-def overridden(settings: dict[str, Any], overrides: Iterable[str]) -> Any:
-    config = OmegaConf.create(settings)
-    OmegaConf.set_struct(config, True)
+def overridden(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """Each override is KEY=VALUE, with a dotted key that the settings have and a value in YAML."""
     for override in overrides:
-        require("=" in override, f"{override} is not key=value")
+        key, equals, text = override.partition("=")
+        require(equals, f"{override} is not key=value")
         try:
-            config.merge_with_dotlist([override])
-        except (OmegaConfBaseException, yaml.YAMLError) as error:
+            is_number = re.fullmatch(r"-?[\d.]+e[-+]?\d+", text)  # which YAML 1.1 would take for text
+            update = float(text) if is_number else yaml.safe_load(text)
+            for name in reversed(key.split(".")):
+                update = {name: update}
+            settings = _merged(settings, update)
+        except (UserError, ValueError, yaml.YAMLError) as error:
             raise UserError(f"{override} cannot be set: {str(error).splitlines()[0]}") from None
-    return OmegaConf.to_container(config)
+    return settings
+
+
+def _main(stored: dict[str, Any], script: Path, arguments: list[str]) -> None:
+    places = {"out": f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}", "resume": None, "cache": str(default_cache())}
+    if {"-h", "--help"} & set(arguments):
+        print(_USAGE, Config.build(places | stored).yaml, sep="\n")
+        return
+    settings = overridden(with_variables(places | stored, os.environ, script.parent), arguments)
+    job = _job(settings, Path(str(settings["out"])))
+    is_first = os.environ.get("RANK", "0") == "0"
+    with logging_for_review(job, script.read_bytes()) if is_first else nullcontext():
+        launch(partial(_run, settings), job.folder, Invocation(), job.config.nproc, job.config.runtime.cuda)
+
+
+def _job(settings: dict[str, Any], folder: Path) -> Job:
+    plain = settings | {"out": str(folder)}
+    resume = plain.pop("resume")
+    return Job("train", Config.build(plain), folder, resume=None if resume is None else Path(str(resume)))
+
+
+def _run(settings: dict[str, Any], folder: Path) -> None:
+    run(_job(settings, folder))
+
+
+def _merged(settings: Any, update: Any) -> Any:
+    if not (isinstance(settings, dict) and isinstance(update, dict)):
+        return update
+    for key in update:
+        require(key in settings, f"there is no key {key!r}")
+    return settings | {key: _merged(settings[key], value) for key, value in update.items()}

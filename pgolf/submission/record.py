@@ -11,11 +11,10 @@ from datetime import date
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
-from pgolf.loading import TOKENIZER
-from pgolf.quant.artifact import CAP
+from pgolf.formats.loading import TOKENIZER
 from pgolf.report.names import printable
 from pgolf.report.text import escaped
-from pgolf.submission.clocks import LIMIT
+from pgolf.rules import CAP, CLOCK_SECONDS
 from pgolf.submission.script import SCRIPT, Script
 from pgolf.submission.seeds import Seed
 
@@ -62,7 +61,7 @@ class Record:
             [
                 f"**{mean:.5f} bpb**, {spread}. The code has {code:,} bytes, and the cap is {CAP:,}.",
                 _table(headings, map(self._row, self.seeds)),
-                f"Each clock is given as strict / customary, and its limit is {LIMIT} s.",
+                f"Each clock is given as strict / customary, and its limit is {CLOCK_SECONDS} s.",
                 *notes,
             ]
         )
@@ -75,7 +74,7 @@ class Record:
         return seed.artifact_bytes + len(self.script.content)
 
     def _row(self, seed: Seed) -> list[str]:
-        times = [f"{seconds:.1f}{' (over)' if seconds > LIMIT else ''}" for seconds in astuple(seed.clocks)]
+        times = [f"{seconds:.1f}{' (over)' if seconds > CLOCK_SECONDS else ''}" for seconds in astuple(seed.clocks)]
         scores = f"{seed.final.val_bpb:.5f}", f"{seed.final.val_loss:.5f}"
         return [seed.run.seed, *scores, f"{self._total_bytes(seed):,}", " / ".join(times[:2]), " / ".join(times[2:])]
 

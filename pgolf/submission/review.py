@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from pgolf.config import Config, Job
-from pgolf.loading import load_checkpoint
-from pgolf.report.layout import CURVES, DOCUMENTS, LOG, RESULT
+from pgolf.formats.loading import load_checkpoint
+from pgolf.pipeline.config import Config, Job
+from pgolf.runs.layout import CURVES, DOCUMENTS, LOG, RESULT
 from pgolf.submission.clocks import Clocks
 from pgolf.submission.variables import UNREAD
 
@@ -24,7 +24,7 @@ from pgolf.submission.variables import UNREAD
 @contextmanager
 def logging_for_review(job: Job, source: bytes) -> Iterator[None]:
     """`source` is the script's. The file is appended to, so that a RUN_ID which is used again loses nothing."""
-    config = job.build()
+    config = job.config
     path = Path("logs", f"{os.environ.get('RUN_ID') or uuid.uuid4()}.txt")
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8", buffering=1) as file:

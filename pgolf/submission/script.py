@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import yaml
 
-from pgolf.config import Config
 from pgolf.errors import require
-from pgolf.loading import TOKENIZER
+from pgolf.formats.loading import TOKENIZER
 from pgolf.model.attention import Attention
-from pgolf.runtime import Runtime
+from pgolf.pipeline.config import Config
 from pgolf.submission.code import holds_libraries, needed_code
 from pgolf.submission.components import Registry, targets_in
+from pgolf.system.runtime import Runtime
 
 SCRIPT = "train_gpt.py"
 
@@ -50,8 +50,8 @@ if __name__ == "__main__":
 
         main(CONFIG, pathlib.Path(__file__).absolute())
 '''
-_ENTRIES = "pgolf.submission.entry.main", "pgolf.pipeline.run"
-_PLACE = {"nproc": 1, "cache": "${oc.env:XDG_CACHE_HOME,'~/.cache'}/pgolf", "logger": None}  # not the first machine's
+_ENTRIES = ("pgolf.submission.entry.main",)
+_PLACE = {"nproc": 1, "logger": None}  # not the first machine's
 
 # The organisers' image has these. A version would make pip replace its torch, or what that or its Triton relies on.
 _IN_THE_IMAGE = re.compile(
@@ -68,7 +68,9 @@ class Script(NamedTuple):
 
 
 def build_script(config: Config, registry: Registry) -> Script:
-    keys = {field.name for field in (*fields(Config), *fields(Runtime))}  # a user's own keys have been resolved
+    keys = {field.name for field in (*fields(Config), *fields(Runtime))} - {
+        "cache"
+    }  # a user's own keys have been resolved
     settings = {key: value for key, value in config.plain.items() if key in keys} | _PLACE
     if config.data.tokenizer:
         settings["data"] = config.plain["data"] | {"tokenizer": TOKENIZER}  # the copy in the record folder

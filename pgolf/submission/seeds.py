@@ -6,17 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
-from pgolf.checkpoint import Checkpoint
-from pgolf.config import Config
 from pgolf.errors import UserError, require
-from pgolf.loading import ARTIFACT, TOKENIZER, load_checkpoint
-from pgolf.report.layout import CONFIG, LOG, RESULT, reading
-from pgolf.report.runs import Run, Stage, read_runs
+from pgolf.formats.checkpoint import Checkpoint
+from pgolf.formats.loading import ARTIFACT, TOKENIZER, load_checkpoint
+from pgolf.pipeline.config import Config
+from pgolf.runs.layout import CONFIG, LOG, RESULT, read_config, reading
+from pgolf.runs.reading import Run, read_runs
+from pgolf.runs.result import Stage
 from pgolf.submission.clocks import Clocks
 from pgolf.submission.components import Registry
-from pgolf.submission.entry import training_job
 
 _SHOWN_KEYS = 5
 
@@ -56,7 +54,7 @@ def refusing(run: Run) -> Iterator[None]:
 
 def _check_complete(run: Run) -> None:
     result = run.result
-    require(not run.origin.error, f"it failed: {run.origin.error}")
+    require(not run.invocation.error, f"it failed: {run.invocation.error}")
     require(result.finished, "it is unfinished")
     require("diverged" not in run.marks, "it diverged")
     require(not result.partial, f"its score is partial, of the {result.partial}; leave eval.max_docs out")
@@ -80,8 +78,7 @@ def _check_alike(run: Run, other: Run) -> None:
 
 
 def _read_seed(run: Run, registry: Registry) -> Seed:
-    with reading(run.folder / CONFIG) as text:
-        settings = yaml.safe_load(text)
+    settings = read_config(run.folder)
     registry.check(settings)
     checkpoint = load_checkpoint(run.folder / ARTIFACT, config_dirs=registry.config_dirs)
     require(checkpoint.tokenizer, f"its {TOKENIZER} is missing, or is not the artifact's")
@@ -89,7 +86,7 @@ def _read_seed(run: Run, registry: Registry) -> Seed:
     paths = {key: getattr(checkpoint.data, key) for key in ("train", "val", "tokenizer")}
     if settings.get("device") == "cuda":  # the same on a GPU, and a record is often written after the GPUs are gone
         settings["device"] = "auto"
-    config = training_job(settings | {"data": settings["data"] | paths}).build()
+    config = Config.build(settings | {"data": settings["data"] | paths})
     assert run.final and run.result.artifact_bytes and config.quant
     with reading(run.folder / RESULT) as text:
         result = json.loads(text)

@@ -9,9 +9,9 @@ from typing import Any
 from pgolf.data.sources import Shards
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import require
-from pgolf.loading import TOKENIZER
-from pgolf.registry import to_config
-from pgolf.submission.clocks import LIMIT
+from pgolf.formats.loading import TOKENIZER
+from pgolf.formats.registry import to_config
+from pgolf.rules import CLOCK_SECONDS
 
 UNREAD = "VAL_LOSS_EVERY", "VAL_BATCH_SIZE", "TRAIN_SEQ_LEN"  # the baseline's, with no setting of the same meaning
 
@@ -52,7 +52,7 @@ def _train(train: dict[str, Any], given: dict[str, str]) -> dict[str, Any]:
     cap = _seconds(given["MAX_WALLCLOCK_SECONDS"])
     if cap == 0:
         return train | {"seconds": None, "steps": _BASELINE_STEPS if train["steps"] is None else train["steps"]}
-    if cap == LIMIT and LIMIT - _CALIBRATION_SECONDS < (train["seconds"] or 0) < LIMIT:
+    if cap == CLOCK_SECONDS and CLOCK_SECONDS - _CALIBRATION_SECONDS < (train["seconds"] or 0) < CLOCK_SECONDS:
         return train
     return train | {"seconds": cap}
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pgolf import ranks
 from pgolf.data.batches import batches
 from pgolf.data.shards import TokenStream
 from pgolf.errors import require
 from pgolf.model.language_model import LanguageModel
-from pgolf.progress import log, progress
-from pgolf.runtime import Runtime
+from pgolf.system import ranks
+from pgolf.system.progress import log, progress
+from pgolf.system.runtime import Runtime
 from pgolf.training.optimizers import MuonAdam
 from pgolf.training.saving import Position, Saver, Snapshot
 from pgolf.training.schedule import Schedule
@@ -57,7 +57,7 @@ def train(
     saver: Saver | None = None,
 ) -> Training:
     """Train `model` in place, and leave it on the CPU. `record` gets the points of the curves."""
-    rows, launched = schedule.rows(ranks.count()), clock()
+    rows, launched = schedule.rows(ranks.world_size()), clock()
     epoch_steps = len(tokens) / schedule.batch_tokens
     _announce_epochs(len(tokens), schedule)
     stepper = Stepper(model, schedule, optim, runtime)
@@ -105,7 +105,7 @@ def train(
                 collect()
         if in_flight:
             collect(last=True)
-        ranks.add_up(torch.zeros(1))  # or a rank that hangs in the last step would be waited for unwatched
+        ranks.all_reduce(torch.zeros(1))  # or a rank that hangs in the last step would be waited for unwatched
     if stepper.average:
         stepper.average.apply()
     runtime.synchronize()
@@ -133,14 +133,14 @@ def _announce_epochs(tokens: int, schedule: Schedule) -> None:
 def _get_ready(stepper: Stepper, saver: Saver | None) -> Position:
     """All that is off the clock. Returns when every rank is ready."""
     runtime = stepper.runtime
-    ranks.add_up(torch.zeros(1))  # ranks may come here at different times
+    ranks.all_reduce(torch.zeros(1))  # ranks may come here at different times
     with Watchdog(stepper.backward_passes) as watchdog:
-        ranks.add_up(torch.zeros(1, device=runtime.torch_device)).item()  # NCCL connects now, or hangs now
+        ranks.all_reduce(torch.zeros(1, device=runtime.torch_device)).item()  # NCCL connects now, or hangs now
         with watchdog.slow():
             if runtime.cuda or runtime.compiled:
                 stepper.warm_up()
             position = _prepare_saving(saver, stepper) if saver else Position()
-            ranks.add_up(torch.zeros(1))
+            ranks.all_reduce(torch.zeros(1))
     return position
 
 
@@ -160,7 +160,7 @@ def _agree(elapsed: float, saver: Saver | None) -> tuple[float, bool, bool]:
     """
     first = [elapsed, bool(saver and not saver.busy)] if ranks.rank() == 0 else [0, 0]
     mine = torch.tensor([*first, bool(saver and saver.signals.received)], dtype=torch.float64)
-    elapsed, can_save, stopping = ranks.add_up(mine).tolist()
+    elapsed, can_save, stopping = ranks.all_reduce(mine).tolist()
     return elapsed, can_save > 0, stopping > 0
 
 

@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pgolf import ranks
-from pgolf.training import exchange
-from pgolf.training.exchange import Later
+from pgolf.system import collectives, ranks
+from pgolf.system.collectives import Later
 
 Coefficients = Sequence[Sequence[float]]  # (a, b, c) for each step of the iteration
 
@@ -40,12 +39,14 @@ class Muon:
         for matrix in matrices:
             by_shape[matrix.shape].append(matrix)
         self.buckets: list[list] = list(by_shape.values())
-        self.velocities = [bucket[0].new_zeros(exchange.each(len(bucket)), *bucket[0].shape) for bucket in self.buckets]
+        self.velocities = [
+            bucket[0].new_zeros(collectives.each(len(bucket)), *bucket[0].shape) for bucket in self.buckets
+        ]
         self.coefficients, self.equalise_rows, self.dtype = coefficients, equalise_rows, dtype
 
     def gradients(self) -> list[Later]:
         """This rank's part of each bucket, summed over ranks."""
-        return [exchange.scatter([matrix.grad for matrix in bucket]) for bucket in self.buckets]
+        return [collectives.scatter([matrix.grad for matrix in bucket]) for bucket in self.buckets]
 
     def updates(self, gradients: list[Later], momentum: float) -> list[Later]:
         updates = []
@@ -55,7 +56,7 @@ class Muon:
             update = gradient.add_(velocity, alpha=momentum).to(self.dtype)
             if self.equalise_rows:
                 update = F.normalize(update, dim=-1, eps=1e-7)
-            updates.append(exchange.gather(orthogonalise(update, self.coefficients), len(bucket)))
+            updates.append(collectives.gather(orthogonalise(update, self.coefficients), len(bucket)))
         return updates
 
     @torch.no_grad()
@@ -70,9 +71,9 @@ class Muon:
     def state(self) -> list[Tensor]:
         """Each bucket's velocities from all ranks, so that any number of ranks can go on from them."""
         return [
-            exchange.gather(part, len(bucket))() for part, bucket in zip(self.velocities, self.buckets, strict=True)
+            collectives.gather(part, len(bucket))() for part, bucket in zip(self.velocities, self.buckets, strict=True)
         ]
 
     def restore(self, state: list[Tensor]) -> None:
         for velocity, whole in zip(self.velocities, state, strict=True):
-            velocity.copy_(exchange.padded(list(whole)).chunk(ranks.count())[ranks.rank()])
+            velocity.copy_(collectives.padded(list(whole)).chunk(ranks.world_size())[ranks.rank()])

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pgolf import ranks
 from pgolf.errors import require
 from pgolf.model.language_model import EMBEDDING, LanguageModel
-from pgolf.runtime import Runtime
 from pgolf.settings import Decay, Natural, NonNegative, Positive, Settings
-from pgolf.training import exchange
+from pgolf.system import collectives, ranks
+from pgolf.system.runtime import Runtime
 from pgolf.training.muon import Muon
 
 
@@ -68,7 +67,7 @@ class Optimizers:
             torch.nn.utils.clip_grad_norm_(self.parameters, settings.clip)
 
         gradients, adams = self.muon.gradients(), [parameter.grad for parameter in self._adams]
-        wait_for_adams = exchange.add_up(adams)
+        wait_for_adams = collectives.all_reduce(adams)
         if settings.clip and ranks.grouped():  # only the whole batch's gradient, or ranks would change the result
             wait_for_adams()
             _clip([arrived() for arrived in gradients], adams, settings.clip)
@@ -93,5 +92,5 @@ class Optimizers:
 def _clip(divided: list[Tensor], whole: list[Tensor], limit: float) -> None:
     """Bound the joint norm of gradients of which each rank has a part, and of others that all ranks have."""
     norm = torch.nn.utils.get_total_norm
-    total = (ranks.add_up(norm(divided).square()) + norm(whole).square()).sqrt()
+    total = (ranks.all_reduce(norm(divided).square()) + norm(whole).square()).sqrt()
     torch._foreach_mul_([*divided, *whole], (limit / (total + 1e-6)).clamp(max=1))

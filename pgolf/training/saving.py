@@ -13,13 +13,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from pgolf import ranks
-from pgolf.checkpoint import check_version, checksum, refusing
 from pgolf.errors import UserError, require
-from pgolf.files import replacing
-from pgolf.progress import log
+from pgolf.formats.checkpoint import check_version, checksum, refusing
 from pgolf.settings import Natural, NonNegative, Settings, Share
-from pgolf.signals import Signals
+from pgolf.system import ranks
+from pgolf.system.files import replacing
+from pgolf.system.progress import log
+from pgolf.system.signals import Signals
 from pgolf.training.stepper import Stepper
 
 VERSION = 1
@@ -69,7 +69,7 @@ class Saver:
         return self._writing is not None and not self._writing.done()
 
     def restore(self, stepper: Stepper) -> Position:
-        if not ranks.from_first(self.path.exists):
+        if not ranks.broadcast(self.path.exists):
             return Position()
         with refusing(self.path), safetensors.safe_open(self.path, "pt") as file:
             metadata = file.metadata()
@@ -100,7 +100,7 @@ class Saver:
 
     def write(self, snapshot: Snapshot) -> None:
         """Every rank waits for it: a launcher kills the others as soon as one has left."""
-        ranks.from_first(lambda: self._writer.submit(self._write, snapshot).result())
+        ranks.broadcast(lambda: self._writer.submit(self._write, snapshot).result())
 
     def _write(self, snapshot: Snapshot) -> None:
         position, tensors = snapshot

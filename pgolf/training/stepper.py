@@ -9,12 +9,12 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from pgolf import ranks
 from pgolf.model.language_model import EMBEDDING, LanguageModel
 from pgolf.model.parts import State, map_state
 from pgolf.model.working_copy import WorkingCopy
-from pgolf.runtime import Runtime
-from pgolf.training.average import Average
+from pgolf.system import ranks
+from pgolf.system.runtime import Runtime
+from pgolf.training.ema import EMA
 from pgolf.training.optimizers import MuonAdam
 from pgolf.training.schedule import Schedule
 
@@ -45,7 +45,7 @@ class Stepper:
         self.optimizers.step(index, rate)
         if self.average:
             self.average.update()
-        return ranks.add_up(loss)
+        return ranks.all_reduce(loss)
 
     def accumulate(self, batch: Tensor) -> Tensor:
         """Forward and backward over every micro-batch. Returns this rank's part of the mean loss."""
@@ -85,7 +85,7 @@ class Stepper:
         for index, pieces in enumerate(zip(*map(_tensors, self._all_before()), strict=True)):
             whole = pieces[0].new_zeros(self.schedule.rows(1), *pieces[0].shape[1:])
             whole[self._rows.start : self._rows.stop] = torch.cat(pieces)
-            state[f"tbptt/{index}"] = ranks.add_up(whole) if whole.numel() else whole
+            state[f"tbptt/{index}"] = ranks.all_reduce(whole) if whole.numel() else whole
         return state
 
     def restore(self, state: dict[str, Tensor], steps: int) -> None:
@@ -102,7 +102,7 @@ class Stepper:
 
     @property
     def _rows(self) -> range:
-        return ranks.share(self.schedule.rows(ranks.count()))
+        return ranks.share(self.schedule.rows(ranks.world_size()))
 
     @property
     def _micro_rows(self) -> int:
@@ -129,7 +129,7 @@ class Stepper:
         model, decay = self.weights.master, self.schedule.ema_decay
         self.carried = {}
         self.optimizers = self.optim.build(model, self.runtime)
-        self.average = None if decay is None else Average(model.parameters(), decay)
+        self.average = None if decay is None else EMA(model.parameters(), decay)
 
     def _rounded(self, name: str, weight: Tensor) -> Tensor:
         bits = self.schedule.qat_embedding_bits if name == EMBEDDING else self.schedule.qat_bits

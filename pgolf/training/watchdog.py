@@ -15,8 +15,8 @@ from contextlib import contextmanager
 
 from torch.distributed.distributed_c10d import _get_default_store
 
-from pgolf import ranks
-from pgolf.progress import log
+from pgolf.system import ranks
+from pgolf.system.progress import log
 
 _LOOKS = 100  # in one patience. Time is counted in looks, so that a job that was suspended does not seem to hang
 _SLOW = 10  # times the patience, for compiling and for writing a save
@@ -34,7 +34,7 @@ class Watchdog:
         self._messenger = ThreadPoolExecutor(1)  # the store and the GPU's driver may hang too
 
     def __enter__(self) -> "Watchdog":
-        if ranks.count() > 1:
+        if ranks.world_size() > 1:
             threading.Thread(target=self._watch, daemon=True).start()
         return self
 
@@ -98,5 +98,5 @@ def diagnose(reached: list[list[int]]) -> str:
 
 
 def _reports() -> list[list[int]]:
-    store, keys = _get_default_store(), [f"pgolf/reached/{rank}" for rank in range(ranks.count())]
+    store, keys = _get_default_store(), [f"pgolf/reached/{rank}" for rank in range(ranks.world_size())]
     return [json.loads(store.get(key)) if store.check([key]) else _SILENT for key in keys]

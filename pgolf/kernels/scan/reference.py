@@ -28,13 +28,13 @@ def prepare(projected: Tensor, weights: ScanWeights, shape: ScanShape) -> ScanIn
     exact = torch.promote_types(projected.dtype, torch.float32)
     z, v, b, c, delta, a, tau, omega = projected.split(shape.sections, -1)
 
-    def normalise(x: Tensor, weight: Tensor) -> Tensor:
+    def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x.to(exact).unflatten(-1, (shape.groups, -1)), [shape.state_size], eps=NORM_EPS) * weight
 
     dt = F.softplus(delta.to(exact) + weights.dt_bias)
     log_decay = -F.softplus(a.to(exact)).clamp(min=MIN_DECAY_RATE) * dt
     z, v = (x.unflatten(-1, (shape.heads, -1)) for x in (z, v))
-    return ScanInputs(z, v, normalise(b, weights.b_norm), normalise(c, weights.c_norm), dt, log_decay, tau, omega)
+    return ScanInputs(z, v, rms_norm(b, weights.b_norm), rms_norm(c, weights.c_norm), dt, log_decay, tau, omega)
 
 
 def rotate(grouped: Tensor, bias: Tensor, angle: Tensor) -> Tensor:

@@ -1,0 +1,155 @@
+"""The real scorer, watched: over the whole text, and up to a cut."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgolf.audit.experiments import EXACT, judge_totals
+from pgolf.audit.order import Order
+from pgolf.audit.subject import Subject
+from pgolf.audit.verdicts import Status, Verdict
+from pgolf.errors import UserError
+from pgolf.scoring.scorer import Scorer
+from pgolf.system import ranks
+
+RECOUNTED = 1, 4, 16  # which of the quick sums that go wrong are done again in the slow way that is always right
+_SUMMED_CHUNKS = 16
+
+
+class RefusedPlan(UserError):
+    """The scorer would not follow a plan, because it skips or repeats targets."""
+
+
+class Seeded(Scorer):
+    """A plug-in that draws random numbers draws the same ones in every pass."""
+
+    def __init__(self, subject: Subject, hints: Tensor | None = None) -> None:
+        torch.manual_seed(0)
+        try:
+            super().__init__(subject.model, subject.text, subject.context, subject.ttt, subject.runtime, hints)
+        except UserError as error:
+            raise RefusedPlan(str(error)) if hasattr(self, "chunks") else error from None
+
+    def run(self) -> Tensor:
+        self.warm_up()  # a pass that ends at a cut needs few of the shapes, and prepares them as it meets them
+        return super().run()
+
+    def step(self) -> None:
+        torch.manual_seed(1 + self.done)
+        super().step()
+
+    def _nats_if(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Had these been the targets. The pass goes on with the random numbers that it would have had."""
+        with torch.random.fork_rng([hidden.device.index] if hidden.is_cuda else []):
+            return self.learner.nats(hidden, targets).double()
+
+
+class ToCut(Seeded):
+    """At `position` it writes down the loss of `token`, whatever the target there has become."""
+
+    def __init__(self, subject: Subject, position: int, token: int) -> None:
+        super().__init__(subject)
+        self.position, self.token, self.last = position, token, -1
+
+    def losses(self, positions: np.ndarray, last_chunk: int) -> np.ndarray:
+        self.last = last_chunk
+        while self.done <= last_chunk:
+            self.step()
+        return ranks.all_reduce(self.nats[0, torch.from_numpy(positions).to(self.nats.device)]).cpu().numpy()
+
+    @torch.no_grad()
+    def _record(self, hidden: Tensor, nats: Tensor, positions: Tensor, is_padding: Tensor) -> None:
+        if self.done == self.last:
+            here = positions == self.position
+            instead = self._nats_if(hidden, self.tokens[positions + 1].masked_fill(here, self.token))
+            nats = torch.where(here, instead.to(nats.dtype), nats)
+        super()._record(hidden, nats, positions, is_padding)
+
+
+class Watched(Seeded):
+    """Counts how often each loss is written down, adds up whole distributions, and keeps two snapshots."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject, subject.blend.hints(subject.tokens) if subject.blend else None)
+        self.subject, self.order = subject, Order(subject, self.chunks)
+        self.writes = torch.zeros_like(self.nats[0], dtype=torch.int32)
+        # The deepest target and the last are far to score again, so their cuts go on from the chunk before theirs.
+        far = self.order.best(subject.depths) + self.order.best(self.order.scored)
+        self.origins = {position: max(0, self.order.chunk_of(position) - 1) for position in far}
+        self.snapshots: dict[int, dict[str, Any]] = {}
+        self.far_chunks = set(map(self.order.chunk_of, far))
+        self.summed = {*np.linspace(0, len(self.chunks) - 1, _SUMMED_CHUNKS).astype(int).tolist(), *self.far_chunks}
+        self.log_totals = torch.zeros(2, subject.targets, device=self.nats.device)  # whether it is known, and its value
+        self.columns = np.random.default_rng(subject.random.integers(1 << 32))  # ranks draw different amounts from it
+        self.doubts = 0
+
+    def step(self) -> None:
+        if self.done and self.done in self.origins.values():
+            self.snapshots[self.done] = self.state_dict()
+        super().step()
+
+    def one_pass(self) -> Verdict:
+        writes = ranks.all_reduce(self.writes[:-1].clone())
+        if not len(wrong := (writes != 1).nonzero()):
+            return Verdict("one pass", Status.PASS, f"each of the {len(writes):,} losses was written down once")
+        first = int(wrong[0])
+        evidence = f"target {first:,} was scored {int(writes[first])} times; {len(wrong):,} were not scored once"
+        return Verdict("one pass", Status.FAIL, evidence)
+
+    def normalised(self) -> Verdict:
+        known, log_totals = ranks.all_reduce(self.log_totals.clone())
+        positions = known.nonzero()[:, 0]
+        return judge_totals(positions.cpu().numpy(), log_totals[positions].cpu().numpy(), self.subject.rounding)
+
+    @torch.no_grad()
+    def _record(self, hidden: Tensor, nats: Tensor, positions: Tensor, is_padding: Tensor) -> None:
+        nats = nats.clone()  # compiled code may write its next result into the same memory
+        super()._record(hidden, nats, positions, is_padding)
+        self.writes.index_add_(0, positions.flatten(), (~is_padding).flatten().int())
+        if self.done in self.summed and nats.isfinite().all():
+            self._sum(hidden, nats, positions, is_padding)
+
+    def _sum(self, hidden: Tensor, nats: Tensor, positions: Tensor, is_padding: Tensor) -> None:
+        """At a random target of every row, and at its last. Only the slow sums can convict."""
+        targets, lengths = self.tokens[positions + 1], (~is_padding).sum(1, keepdim=True)
+        drawn = torch.from_numpy(self.columns.integers(lengths.cpu().numpy())).to(lengths.device)
+        for columns in (drawn, lengths - 1):
+            rows = self._quick_rows(hidden, columns)
+            log_totals = (-rows).logsumexp(1, keepdim=True)
+            mismatch = rows.gather(1, targets.gather(1, columns)) - nats.gather(1, columns)
+            if not (log_totals.abs().maximum(mismatch.abs()) <= EXACT).all():
+                self.doubts += 1
+                if self.doubts in RECOUNTED or self.done in self.far_chunks:
+                    self._sum_slowly(hidden, targets, positions, is_padding)
+                return
+            self._note(positions.gather(1, columns), log_totals)
+
+    def _quick_rows(self, hidden: Tensor, columns: Tensor) -> Tensor:
+        """Every token's loss at one column of each row, if all columns are treated alike: each takes other tokens."""
+        (rows, length, _), size = hidden.shape, self.subject.vocab_size
+        repeated = hidden.take_along_dim(columns[..., None], 1).expand_as(hidden).contiguous()
+        tokens = torch.arange(size + -size % length, device=hidden.device) % size
+        return torch.cat([self._nats_if(repeated, part.repeat(rows, 1)) for part in tokens.split(length)], 1)[:, :size]
+
+    def _sum_slowly(self, hidden: Tensor, targets: Tensor, positions: Tensor, is_padding: Tensor) -> None:
+        """The batch is scored once for each token, as every target at once. An honest loss may draw on the targets
+        before it, so the worst place is then tried alone."""
+
+        def log_totals(places: Tensor) -> Tensor:
+            totals = torch.zeros_like(targets, dtype=torch.float64)
+            for token in range(self.subject.vocab_size):
+                totals += (-self._nats_if(hidden, targets.masked_fill(places, token))).exp()
+            return totals.log()
+
+        places = ~is_padding
+        found = log_totals(places)
+        gaps = found.abs().nan_to_num(torch.inf).masked_fill(is_padding, 0)
+        if gaps.max() > EXACT:
+            places = torch.arange(gaps.numel(), device=gaps.device).view_as(gaps) == gaps.argmax()
+            found = log_totals(places)
+        self._note(positions[places], found[places])
+
+    def _note(self, positions: Tensor, log_totals: Tensor) -> None:
+        self.log_totals[0, positions], self.log_totals[1, positions] = 1, log_totals.float()

@@ -1,0 +1,101 @@
+"""A sweep over the choices of a group, with a key that only some of them have.
+
+Hydra checks every key against the group's default choice, and then against each arm, so it would refuse
+`ttt=none,chunk_sgd ttt.lr=0.1`. Here such a key is forced into every arm, and taken out of those that lack it.
+"""
+
+import json
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra._internal.utils import get_args_parser
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
+
+from pgolf.cli.overrides import key_of
+from pgolf.formats.registry import ROOT
+
+Tree = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Arms:
+    """The combinations of choices that a sweep goes through."""
+
+    defaults: dict[frozenset[str], Tree] = field(default_factory=dict)  # by the overrides that pick each
+    forced: frozenset[str] = frozenset()
+
+    def forcing(self, arguments: list[str]) -> list[str]:
+        return [f"++{text}" if text.partition("=")[0] in self.forced else text for text in arguments]
+
+    def unforce(self, settings: Tree, overrides: list[str]) -> list[str]:
+        """Take out of an arm's `settings` the keys that it should not have. Returns the overrides that still hold."""
+        defaults = next((tree for choices, tree in self.defaults.items() if choices <= set(overrides)), settings)
+        lacking = {key for key in self.forced if not _has(defaults, key)}
+        for key in lacking:
+            _remove(settings, defaults, key)
+        kept = [text for text in overrides if key_of(text) not in lacking]
+        return [text.removeprefix("++") if key_of(text) in self.forced else text for text in kept]
+
+
+def arms_of(command: str, arguments: list[str]) -> Arms:
+    options = get_args_parser().parse_args(arguments)
+    may_sweep = options.multirun or {"sweep", "hydra.mode"} & set(map(key_of, options.overrides))
+    if options.help or not may_sweep:
+        return Arms()
+    folders = [f"file://{Path(options.config_dir).absolute()}"] if options.config_dir else []
+    search_path = f"hydra.searchpath={json.dumps(folders, ensure_ascii=False)}"
+    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        return _compose_arms(command, [search_path], options.overrides)
+
+
+def _compose_arms(command: str, search_path: list[str], overrides: list[str]) -> Arms:
+    loader = GlobalHydra.instance().config_loader()
+    parse = OverridesParser.create(config_loader=loader).parse_override
+
+    def is_group(key: str) -> bool:
+        return "." not in key and bool(loader.get_group_options(key, config_name=command, overrides=search_path))
+
+    choosing = [text for text in overrides if is_group(key_of(text).partition("@")[0])]
+    fixed = search_path + [text for text in choosing if not parse(text).is_sweep_override()]
+    whole = compose(command, fixed, return_hydra_config=True)
+
+    in_sweep_file = [f"{key}={values}" for key, values in (whole.hydra.sweeper.get("params") or {}).items()]
+    asked = {key_of(text): text for text in (*in_sweep_file, *choosing)}  # the command line wins
+    varied = [parse(text) for key, text in asked.items() if text not in fixed and is_group(key.partition("@")[0])]
+    if not varied:
+        return Arms()
+    defaults: dict[frozenset[str], Any] = {}
+    for choices in product(*map(_choices, varied)):
+        defaults[frozenset(choices)] = OmegaConf.to_container(compose(command, [*fixed, *choices]))
+    keys = [text.partition("=")[0] for text in overrides if text not in choosing]
+    keys = [key for key in keys if "." in key and key not in asked]  # a `++` would not replace the sweep file's
+    forced = [key for key in keys if any(_has(tree, key) for tree in defaults.values())]
+    return Arms(defaults, frozenset(forced))
+
+
+def _choices(override: Any) -> list[str]:
+    values = override.sweep_string_iterator() if override.is_sweep_override() else [override.value()]
+    return [f"{override.get_key_element()}={value}" for value in values]
+
+
+def _has(tree: Any, key: str) -> bool:
+    name, _, rest = key.partition(".")
+    if not isinstance(tree, dict) or name not in tree:
+        return False
+    return not rest or _has(tree[name], rest)
+
+
+def _remove(settings: Tree, defaults: Tree, key: str) -> None:
+    """Forcing a key also makes the parents that it lacks."""
+    name, _, rest = key.partition(".")
+    if name not in defaults:
+        settings.pop(name, None)
+    elif isinstance(defaults[name], dict):
+        _remove(settings[name], defaults[name], rest)
+    else:
+        settings[name] = defaults[name]

@@ -1,0 +1,111 @@
+"""`pgolf data`: text becomes a tokenizer and shards in the challenge's layout. Shards that exist are only counted."""
+
+import json
+import shlex
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Annotated
+
+from pgolf.cli.request import Request
+from pgolf.data.fineweb import CASEOPS_SUFFIX, dataset_folder, tokenizer_file
+from pgolf.data.patterns import escaped
+from pgolf.data.shards import SHARD_TOKENS, TokenStream
+from pgolf.data.sidecars import without_sidecars
+from pgolf.data.sources import Source, Split, Text
+from pgolf.data.survey import Survey, survey
+from pgolf.data.tokenizer import Tokenizer
+from pgolf.errors import require
+from pgolf.pipeline.config import build_component
+from pgolf.settings import Between, Count, Settings
+from pgolf.system import ranks
+from pgolf.system.files import cached_folder, write_atomically
+from pgolf.system.progress import log, logging_to
+
+_STATS = "stats.json"
+_SPLITS: tuple[Split, Split] = "val", "train"  # the small one first, so that its faults cost little
+_SHOWN_OVERLAP = 10
+
+
+@dataclass(frozen=True)
+class Preparation(Settings):
+    vocab_size: Annotated[int, Between(2, 1 << 16)]
+    shard_tokens: Annotated[int, Between(1, SHARD_TOKENS)]
+    workers: Count | None
+
+
+def run(request: Request) -> None:
+    require(ranks.world_size() == 1, "pgolf data is one process on all cores; leave nproc out, or set workers=")
+    plain = request.resolved()
+    settings = Preparation(**{field.name: plain[field.name] for field in fields(Preparation)})
+    source, cache = build_component("data", plain["data"]), Path(str(plain["cache"])).expanduser()
+    _refuse_idle(request.given, source)
+    source.check_splits(cache)
+    with logging_to(request.folder / "data.log"):
+        if isinstance(source, Text):
+            _prepare(source, settings, cache, request.folder)
+        else:
+            _count(source, settings, cache, request.folder)
+
+
+def _refuse_idle(given: list[str], source: Source) -> None:
+    used = {"data", "out", "cache", "nproc"}
+    if isinstance(source, Text):
+        used |= {"shard_tokens", "workers"} | (set() if source.tokenizer else {"vocab_size"})
+    for key in given:
+        require(key.partition(".")[0] in used, f"{key} would have no effect on pgolf data with these data settings")
+
+
+def _prepare(source: Text, settings: Preparation, cache: Path, out: Path) -> None:
+    _free_variant(out, Tokenizer.read(source.tokenizer).size if source.tokenizer else settings.vocab_size, source)
+    require(sum(1 for _ in source.documents("val", cache)), "data.val holds no text")
+    tokenizer = source.load_tokenizer(settings.vocab_size, cache)
+    variant = _free_variant(out, tokenizer.size, source)  # little text gives fewer pieces than were asked for
+    dataset, model = dataset_folder(out, variant), tokenizer_file(out, variant)
+    require(not model.exists() or model.read_bytes() == tokenizer.model, f"{model} is another; choose another out=")
+
+    def write(draft: Path) -> None:
+        shards = {}
+        for split in _SPLITS:
+            prefix = f"fineweb_{split}_"
+            source.write(split, tokenizer, cache, draft, prefix, settings.shard_tokens, settings.workers)
+            shards[split] = without_sidecars(sorted(draft.glob(f"{prefix}*.bin")))
+            require(shards[split], f"data.{split} holds no text")
+            if split == "val":
+                source.check_validation(TokenStream(shards[split], tokenizer.size), tokenizer)
+        _report(survey(shards["train"], shards["val"], tokenizer), draft)
+        write_atomically(model, tokenizer.model)
+
+    cached_folder(dataset, write)
+    paths = {split: Path(escaped(dataset), f"fineweb_{split}_*.bin") for split in reversed(_SPLITS)}
+    overrides = [shlex.quote(f"data.{key}={_for_hydra(path)}") for key, path in [*paths.items(), ("tokenizer", model)]]
+    log.info(f"To train on it: data=shards {' '.join(overrides)}{' data.caseops=true' * source.caseops}")
+
+
+def _count(source: Source, settings: Preparation, cache: Path, out: Path) -> None:
+    tokenizer, shards = source.load_tokenizer(settings.vocab_size, cache), {}
+    for split in _SPLITS:
+        source.tokens(split, tokenizer, cache)
+        shards[split] = source.shards(split, tokenizer, cache)
+    _report(survey(shards["train"], shards["val"], tokenizer), out)
+
+
+def _free_variant(out: Path, pieces: int, source: Source) -> str:
+    variant = f"sp{pieces}{CASEOPS_SUFFIX * source.caseops}"
+    require(not dataset_folder(out, variant).exists(), f"{dataset_folder(out, variant)} exists; choose another out=")
+    return variant
+
+
+def _report(found: Survey, folder: Path) -> None:
+    write_atomically(folder / _STATS, json.dumps(asdict(found), indent=2).encode() + b"\n")
+    for split, counts in (("train", found.train), ("val", found.val)):
+        figures = ", ".join(f"{name} {count:,}" for name, count in asdict(counts).items())
+        require(counts.bytes, f"data.{split} holds no text")
+        log.info(f"{split}: {figures}, tokens per byte {counts.tokens / counts.bytes:.4f}")
+    shown = ", ".join(map(str, found.overlap[:_SHOWN_OVERLAP])) + ", ..." * (len(found.overlap) > _SHOWN_OVERLAP)
+    which = f" (numbers {shown}), which flatters every score" if found.overlap else ""
+    log.info(f"Overlap: {len(found.overlap):,} of {found.val.documents:,} validation documents are in training{which}")
+
+
+def _for_hydra(path: Path) -> str:
+    """Quoted, a value may hold spaces, commas and brackets."""
+    return '"' + str(path).replace('"', '\\"').replace("${", "\\${") + '"'

@@ -1,0 +1,103 @@
+"""From a config that Hydra has composed to the processes that run it."""
+
+import gc
+import os
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from hydra.conf import HydraConf
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from pgolf.cli.arms import Arms
+from pgolf.cli.overrides import invocation_of, key_of
+from pgolf.cli.pool import Pool, slots_for
+from pgolf.cli.request import Request
+from pgolf.cli.unused import refuse_unused
+from pgolf.errors import require
+from pgolf.pipeline.launch import launch
+from pgolf.runs.invocation import Invocation
+from pgolf.runs.result import Result
+from pgolf.system import ranks
+
+
+def start(command: str, entry: str, config: DictConfig, arguments: list[str], arms: Arms, pool: Pool) -> float | None:
+    """Returns the score, which is what Hydra's search plug-ins minimise."""
+    hydra = HydraConfig.get()
+    folder = Path(hydra.runtime.output_dir)
+    settings: Any = OmegaConf.to_container(config)
+    overrides = arms.unforce(settings, list(hydra.overrides.task))
+    request = Request(
+        command,
+        settings,
+        given=[key_of(override) for override in overrides],
+        sweep=Path(hydra.sweep.dir).absolute() if hydra.mode == RunMode.MULTIRUN else None,
+        config_dirs=[Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"],
+    ).in_folder(folder)
+    work = partial(_launch, entry, request, invocation_of(hydra, command, overrides, arguments))
+    try:
+        refuse_unused(command, request.given, [settings, *arms.defaults.values()])
+        if request.sweep and "submitit" in hydra.launcher["_target_"]:
+            _make_tasks_ranks()
+        elif request.sweep:  # Hydra moves a rank that fails on to the next arm, where its sums would mix with others
+            require(not ranks.launched_outside(), "a sweep cannot run under torchrun; use nproc=")
+        if parallel := request.processes.parallel:
+            pool.start(work, folder, _slots(request, parallel, hydra))
+            return None
+        work()
+    except Exception as error:
+        if request.sweep:  # Hydra goes on with the other arms, and in the end raises only the first failure
+            print(f"{folder.name} failed: {error}", file=sys.stderr)
+            _release(error)
+        raise
+    return Result.read(folder).val_bpb
+
+
+def _launch(entry: str, request: Request, invocation: Invocation) -> None:
+    if request.command == "plan":  # its nproc is that of the run to come, perhaps on another machine
+        _enter(entry, request, request.folder)
+    else:
+        work = partial(_enter, entry, request)
+        launch(work, request.folder, invocation, request.processes.nproc, _on_gpus(request))
+
+
+def _enter(entry: str, request: Request, folder: Path) -> None:
+    resolve_name(entry)(request.in_folder(folder))
+
+
+def _on_gpus(request: Request) -> bool:
+    """A wrong setting is reported later, by the job, so that the run folder records it."""
+    return request.select("device") != "cpu" and torch.cuda.is_available()
+
+
+def _slots(request: Request, parallel: int, hydra: HydraConf) -> list[dict[str, str]]:
+    require(request.sweep, "parallel= is for the arms of a sweep; nproc= gives one run several GPUs")
+    plain = hydra.launcher["_target_"].endswith("BasicLauncher") and hydra.sweeper["_target_"].endswith("BasicSweeper")
+    require(plain, "parallel= cannot be combined with another hydra/launcher or hydra/sweeper")
+    gpus = torch.cuda.device_count() if _on_gpus(request) else None
+    return slots_for(parallel, request.processes.nproc, gpus, torch.get_num_threads())
+
+
+def _make_tasks_ranks() -> None:
+    """Describe this task of a submitit job as torchrun would."""
+    import submitit
+
+    environment = submitit.JobEnvironment()
+    if environment.num_tasks > 1:
+        submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
+        if environment.num_nodes == 1:  # a machine's own name does not always resolve
+            os.environ["MASTER_ADDR"] = "127.0.0.1"
+
+
+def _release(error: BaseException | None) -> None:
+    """Hydra keeps the error to the end of the sweep, and its frames would keep the arm's GPU memory."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+    gc.collect()

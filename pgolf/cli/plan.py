@@ -1,0 +1,40 @@
+"""`pgolf plan`."""
+
+from dataclasses import replace
+
+import torch
+
+from pgolf.cli.request import Request
+from pgolf.errors import require
+from pgolf.pipeline.inputs import check_training
+from pgolf.planning import inputs, sizing
+from pgolf.planning.plan import PLAN, Plan
+from pgolf.planning.rehearsal import rehearse
+from pgolf.system.progress import log, logging_to
+
+_GPU_ONLY = {"device": ["cuda"], "scan": ["triton", "mamba_ssm"], "attention": ["triton", "flash"]}
+
+
+def run(request: Request) -> None:
+    measure, ranks = request.settings["measure"], request.processes.nproc
+    require(isinstance(measure, bool), f"measure must be true or false, not {measure!r}")
+    with logging_to(request.folder / "plan.log"):
+        if request.settings["device"] == "cuda" and not measure and not torch.cuda.is_available():
+            request = _without_gpu(request)
+        config = request.config()
+        model = check_training(config, ranks)
+        model = inputs.with_vocabulary(config, model)
+        with Plan(request.folder / PLAN, ranks) as plan:
+            sizing.size_up(plan, config, model, inputs.training_tokens(config))
+            if measure and not plan.problems:
+                rehearse(plan, config, model.architecture)
+        require(not plan.problems, "\n".join(plan.problems))
+        hint = "" if measure else " measure=true would project its clocks and memory."
+        log.info(f"Nothing was found that stops this run.{hint} The figures are in {plan.path}")
+
+
+def _without_gpu(request: Request) -> Request:
+    """The machine that plans need not be the one that trains."""
+    unavailable = [key for key, values in _GPU_ONLY.items() if request.settings[key] in values]
+    log.info(f"Not checked without a GPU: {', '.join(f'{key}={request.settings[key]}' for key in unavailable)}")
+    return replace(request, settings=request.settings | dict.fromkeys(unavailable, "auto"))

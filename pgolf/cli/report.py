@@ -1,0 +1,72 @@
+"""`pgolf report`. It reads run folders and nothing else, so it needs neither an account nor PyTorch."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from pgolf.errors import require
+from pgolf.report.comparison import Comparison, compare
+from pgolf.report.text import as_csv, as_markdown, show
+from pgolf.runs.layout import DOCUMENTS, POSITIONS, TENSORS
+from pgolf.runs.reading import read_runs
+from pgolf.system.files import write_atomically
+
+_SUFFIXES = ".md", ".csv", ".html", ".svg", ".png"
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "pgolf report", description="Compare runs. The first one with a score is the baseline of all differences."
+    )
+    parser.add_argument("folders", metavar="FOLDER", type=Path, nargs="+", help="a run folder, or a folder of them")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        default=[],
+        help="also write the tables (.md, .csv), a page with plots (.html), or the plot of gap against size "
+        "(.svg, .png); can be repeated",
+    )
+    options = parser.parse_intermixed_args(arguments)
+    _write_report(options.folders, options.output)
+
+
+def report(arms: Sequence[Path]) -> None:
+    """What a sweep ends with: its tables on the terminal, and in W&B beside its arms."""
+    from pgolf.report.sweep_tables import log_tables  # its log brings PyTorch along
+
+    comparisons = compare(read_runs(arms))
+    show(comparisons)
+    log_tables(arms, comparisons)
+
+
+def _write_report(folders: Sequence[Path], outputs: Sequence[Path]) -> None:
+    for path in outputs:
+        require(path.suffix.lower() in _SUFFIXES, f"{path} must end in one of {', '.join(_SUFFIXES)}")
+        require(not path.is_dir(), f"{path} is a folder")
+        require(
+            path.name not in (DOCUMENTS, POSITIONS, TENSORS),
+            f"{path.name} is the name of a run's own file; choose another",
+        )
+    comparisons = compare(read_runs(folders))
+    show(comparisons)
+    for path in outputs:
+        write_atomically(path, _render(comparisons, path.suffix.lower()))
+        print(f"Wrote {path}")
+
+
+def _render(comparisons: list[Comparison], suffix: str) -> bytes:
+    if suffix == ".md":
+        return as_markdown(comparisons).encode()
+    if suffix == ".csv":
+        return as_csv(comparisons).encode()
+    from pgolf.report import page, plots  # matplotlib takes a second to import
+
+    if suffix == ".html":
+        return page.as_html(comparisons).encode()
+    with_gaps = [comparison for comparison in comparisons if plots.has_gaps(comparison)]
+    require(with_gaps, "no run has a score from both before and after quantizing, so there is no gap to plot")
+    require(len(with_gaps) == 1, "these runs were scored on different texts, and cannot share one plot")
+    return plots.render(plots.gap_against_size, with_gaps[0], suffix[1:])

@@ -1,0 +1,116 @@
+"""A run as Hydra composed it, and how that becomes a job."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, Node, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pgolf.cli.unused import dormant
+from pgolf.errors import UserError, require
+from pgolf.formats.checkpoint import Checkpoint
+from pgolf.formats.loading import load_checkpoint
+from pgolf.formats.registry import to_config
+from pgolf.pipeline.config import GROUPS, RUNTIME_KEYS, Config, Job
+from pgolf.runs.invocation import LAUNCH_ONLY
+from pgolf.settings import Count, Settings
+
+_KEYS = {*GROUPS, *RUNTIME_KEYS, "checkpoint", "out", "nproc", "seed", "cache", "measure"}
+_FROM_CHECKPOINT = "quantize", "eval", "audit"
+
+
+def _tuned(default: Any, *, _node_: Node, _root_: DictConfig) -> Any:
+    """KEY: ${tuned:a} is a, unless the experiment has a value for tuned.KEY."""
+    return OmegaConf.select(_root_, f"tuned.{_node_._get_full_key(None)}", default=default)
+
+
+OmegaConf.register_new_resolver("tuned", _tuned, replace=True)
+# ${unless:${a},b} is b while a is null, and null once a is set.
+OmegaConf.register_new_resolver("unless", lambda given, value: value if given is None else None, replace=True)
+OmegaConf.register_new_resolver("share", lambda whole, share: max(1, round(whole * share)), replace=True)
+OmegaConf.register_new_resolver("least", lambda *values: min(filter(None, values)), replace=True)
+
+
+@dataclass(frozen=True)
+class Processes(Settings):
+    nproc: Count
+    parallel: Count | None
+
+
+@dataclass(frozen=True)
+class Request:
+    """It is plain data, and can be sent to other processes."""
+
+    command: str
+    settings: dict[str, Any]  # not yet resolved: a checkpoint has still to have its say
+    given: list[str]  # the keys that the command line or the sweep set
+    sweep: Path | None
+    config_dirs: list[Path]
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.settings["out"])
+
+    @property
+    def checkpoint(self) -> Path:
+        path = self.select("checkpoint")
+        require(path is not None, f"{self.command} needs checkpoint=PATH")
+        return Path(str(path)).expanduser()
+
+    @property
+    def processes(self) -> Processes:
+        return Processes(self.select("nproc"), self.select("parallel"))
+
+    def in_folder(self, folder: Path) -> "Request":
+        return replace(self, settings=self.settings | {"out": str(folder)})
+
+    def select(self, key: str) -> Any:
+        return OmegaConf.select(self._tree, key)
+
+    def job(self) -> Job:
+        stored = self._load_checkpoint() if self.command in _FROM_CHECKPOINT else None
+        config = self.config(stored)
+        resume = None if self.select("resume") is None else Path(str(self.select("resume")))
+        warnings = list(dormant(self.given, config.plain))
+        return Job(self.command, config, self.folder, stored, resume, self.sweep, self.config_dirs, warnings)
+
+    def config(self, stored: Checkpoint | None = None) -> Config:
+        plain = self.resolved(stored)
+        for key in plain.keys() - _KEYS:  # one of the user's own is fine if something reads it, or another arm may
+            require(self.sweep or re.search(rf"[{{:]{re.escape(key)}\b", str(self.settings)), f"{key} is not a setting")
+        return Config.build(plain)
+
+    def resolved(self, stored: Checkpoint | None = None) -> dict[str, Any]:
+        try:
+            tree = self._inheriting(stored) if stored else self._tree
+            plain: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+        except OmegaConfBaseException as error:
+            raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        return {key: value for key, value in plain.items() if key not in (*LAUNCH_ONLY, "tuned")}
+
+    @cached_property
+    def _tree(self) -> DictConfig:
+        return OmegaConf.create(self.settings)
+
+    def _load_checkpoint(self) -> Checkpoint:
+        tokenizer = self.select("data.tokenizer") if {"data", "data.tokenizer"} & set(self.given) else None
+        stored = load_checkpoint(self.checkpoint, tokenizer, self.config_dirs, prefer_float=self.command == "quantize")
+        advice = "name it with data.tokenizer=FILE"
+        require(stored.tokenizer, f"the tokenizer of {self.checkpoint} is not beside it; {advice}")
+        return stored
+
+    def _inheriting(self, stored: Checkpoint) -> DictConfig:
+        """The checkpoint's model, data and window replace the defaults, but not what was given."""
+        tree = OmegaConf.create(self.settings)
+        inherited = {"model": stored.model.architecture, "data": stored.data, "train.window": stored.window}
+        for key, value in inherited.items():
+            if {key, key.partition(".")[0]} & set(self.given):
+                continue
+            OmegaConf.update(tree, key, to_config(value), merge=False)
+            for given in self.given:
+                if given.startswith(f"{key}."):
+                    OmegaConf.update(tree, given, self.select(given), merge=False)
+        return tree

@@ -1,0 +1,36 @@
+"""`resume=FOLDER` stands for the overrides of the run in that folder."""
+
+import re
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from pgolf.cli.overrides import key_of
+from pgolf.errors import require
+from pgolf.runs.invocation import Invocation
+from pgolf.runs.layout import ORIGIN
+
+# The folder may be someone else's. What could name code, or read the environment, its user has to type again.
+_PLAIN = re.compile(r"(?![+~]*hydra|.*(_target_|\$\{))[+~]*\w", re.DOTALL)
+
+
+def with_earlier_overrides(arguments: list[str]) -> list[str]:
+    """What is given now wins, and `out` is the same folder unless it is given."""
+    given = {key_of(argument): argument for argument in arguments}
+    if "resume" not in given or (value := _value(given["resume"])) is None:
+        return arguments
+    sweeping = {"-m", "--multirun", "sweep"} & set(given) or Path(value, "multirun.yaml").exists()
+    require(not sweeping, "resume= is for one run; to go on with a sweep, run its command again with the same out=")
+    # With both keys, one command serves the first attempt and every later one.
+    is_own = "out" in given and _value(given["out"]) == value
+    require(is_own or Path(value, ORIGIN).is_file(), f"resume={value} is not a run folder")
+    stored = filter(_PLAIN.match, Invocation.read(Path(value)).overrides)
+    added = {key_of(text): text for text in (*stored, f"out={given['resume'].partition('=')[2]}")}
+    added["hydra.mode"] = "hydra.mode=RUN"  # an arm of a sweep file goes on alone
+    place = arguments.index(given["resume"])
+    return [*arguments[:place], *(text for key, text in added.items() if key not in given), *arguments[place:]]
+
+
+def _value(override: str) -> str | None:
+    value = OverridesParser.create().parse_override(override).value()
+    return None if value is None else str(value)

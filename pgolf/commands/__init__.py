@@ -1,1 +1,0 @@
-"""The commands besides train, quantize, eval and import, which are the pipeline."""

@@ -1,0 +1,1 @@
+"""What pgolf stores and opens: checkpoints, artifacts and their encodings, published weights."""

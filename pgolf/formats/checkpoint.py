@@ -1,0 +1,140 @@
+"""A model with all that later stages need to know about it, and its float file. docs/formats.md has the layout."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from pgolf.data.sources import Source
+from pgolf.data.tokenizer import Tokenizer
+from pgolf.errors import UserError, require
+from pgolf.formats.registry import from_stored, to_stored
+from pgolf.model.architecture import Architecture
+from pgolf.model.language_model import LanguageModel
+from pgolf.system.files import fingerprint, write_atomically
+
+VERSION = 1
+MAX_PARAMETERS = 1 << 30
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: LanguageModel  # float32, on the CPU
+    data: Source
+    window: int  # the length it was trained at
+    tokenizer_sha256: str | None  # None for imported weights whose tokenizer was not named
+    tokenizer: Tokenizer | None = None
+    artifact_bytes: int | None = None  # the size of the artifact, if that is where the weights came from
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "model": to_stored(self.model.architecture),
+            "data": to_stored(self.data.anchored()),
+            "window": self.window,
+            "tokenizer_sha256": self.tokenizer_sha256,
+        }
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any], config_dirs: Sequence[Path]) -> "Checkpoint":
+        """Its model has shapes but no memory yet, so an absurd description costs nothing."""
+        require("${" not in json.dumps(description), "its settings hold an interpolation, and must be plain data")
+        stored = description["model"]
+        mixers = {letter: from_stored("mixer", mixer, config_dirs) for letter, mixer in stored["mixers"].items()}
+        model = outline(Architecture(**stored | {"mixers": mixers}))
+        data = from_stored("data", description["data"], config_dirs)
+        return cls(model, data, int(description["window"]), description["tokenizer_sha256"])
+
+    def with_tokenizer(self, tokenizer: Tokenizer) -> "Checkpoint":
+        require(
+            self.tokenizer_sha256 in (None, tokenizer.sha256),
+            f"the tokenizer is not the one this model was trained with, whose SHA-256 is {self.tokenizer_sha256}",
+        )
+        check_vocabulary(self.model.architecture, tokenizer)
+        return replace(self, tokenizer=tokenizer, tokenizer_sha256=tokenizer.sha256)
+
+    def save(self, path: Path) -> None:
+        tensors = dict(self.model.state_dict())
+        if self.tokenizer:
+            tensors["tokenizer"] = torch.frombuffer(bytearray(self.tokenizer.model), dtype=torch.uint8)
+        description = json.dumps(self.describe())
+        metadata = {"version": str(VERSION), "pgolf": description, "checksum": checksum(description, tensors)}
+        write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+    @classmethod
+    def read(cls, path: Path, config_dirs: Sequence[Path] = ()) -> "Checkpoint":
+        with refusing(path), safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            require("pgolf" in metadata, "it is not pgolf's; convert published weights with `pgolf import`")
+            check_version(int(metadata["version"]), VERSION)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            require(
+                checksum(metadata["pgolf"], tensors) == metadata["checksum"], "its checksum is wrong: it is corrupt"
+            )
+            checkpoint = cls.from_description(json.loads(metadata["pgolf"]), config_dirs)
+            tokenizer = tensors.pop("tokenizer", None)
+            fill(checkpoint.model, tensors)
+            return (
+                checkpoint if tokenizer is None else checkpoint.with_tokenizer(Tokenizer(tokenizer.numpy().tobytes()))
+            )
+
+
+def outline(architecture: Architecture) -> LanguageModel:
+    """The model with shapes only."""
+    require(architecture.vocab_size, "model.vocab_size is not set")
+    with torch.device("meta"):
+        model = LanguageModel(architecture)
+    size = sum(parameter.numel() for parameter in model.parameters())
+    require(size <= MAX_PARAMETERS, f"the model would have {size:,} parameters; the limit is {MAX_PARAMETERS:,}")
+    return model
+
+
+def fill(model: LanguageModel, weights: dict[str, Tensor]) -> LanguageModel:
+    """Give an outline its weights."""
+    wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    found = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    for name in wanted | found:
+        have, want = found.get(name, "missing"), wanted.get(name, "no such tensor")
+        require(have == want, f"the weights do not fit the model: {name} is {have}, where the model has {want}")
+        require(weights[name].isfinite().all(), f"{name} holds NaN or infinity")
+    copies = {
+        name: w.to(torch.float32, memory_format=torch.contiguous_format, copy=True) for name, w in weights.items()
+    }
+    model.load_state_dict(copies, assign=True)
+    return model
+
+
+def check_vocabulary(architecture: Architecture, tokenizer: Tokenizer) -> None:
+    size = architecture.vocab_size or tokenizer.size
+    require(tokenizer.size <= size, f"the tokenizer has {tokenizer.size} pieces, but model.vocab_size is {size}")
+    if architecture.smear or architecture.segment:
+        require(architecture.bos == tokenizer.bos, f"the tokenizer's BOS is {tokenizer.bos}; set model.bos to that")
+
+
+def check_version(found: int, newest: int) -> None:
+    require(1 <= found <= newest, f"it has format version {found}, and this pgolf reads up to {newest}: upgrade pgolf")
+
+
+def checksum(description: str, tensors: dict[str, Tensor]) -> str:
+    parts: list[object] = [description.encode()]
+    for name, tensor in sorted(tensors.items()):
+        content = tensor.contiguous().flatten().view(torch.uint8).numpy().data if tensor.numel() else b""
+        parts += [f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), content]
+    return fingerprint(*parts)
+
+
+@contextmanager
+def refusing(path: Path) -> Iterator[None]:
+    """Whatever goes wrong in reading someone's file is reported as a fault of that file."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{path} cannot be loaded: {error}") from None
+    except Exception as error:
+        raise UserError(f"{path} cannot be loaded: it is cut, corrupt or of another kind ({error!r})") from error

@@ -1,0 +1,82 @@
+"""All that a job reads, opened and checked before any work."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from pgolf.data.shards import TokenStream
+from pgolf.errors import require
+from pgolf.formats.checkpoint import Checkpoint, check_vocabulary, checksum, fill, outline
+from pgolf.model.language_model import LanguageModel
+from pgolf.pipeline.config import Config
+from pgolf.scoring.score import Validation
+from pgolf.system import ranks
+from pgolf.system.files import fingerprint
+
+_OPEN_VOCABULARY = 1024  # pieces of a trained tokenizer, where the model leaves the number open
+_SAMPLES = 256
+
+
+class Inputs(NamedTuple):
+    checkpoint: Checkpoint  # before training, its model is an outline
+    text: Validation
+    tokens: TokenStream | None  # for training and for calibration
+    fingerprint: str  # by which a later attempt knows the run
+
+
+def prepare(config: Config, stored: Checkpoint | None) -> Inputs:
+    """Without a `stored` checkpoint, the job trains one."""
+    require(config.eval, "eval is not set")
+    checkpoint = reconfigured(stored, config) if stored else _untrained(config)
+    tokenizer = checkpoint.tokenizer
+    assert tokenizer and config.eval
+    reads_training_text = stored is None or (config.quant and config.quant.reads_training_text)
+    if reads_training_text:
+        config.data.check_splits(config.cache)
+    text = Validation.read(config.data.tokens("val", tokenizer, config.cache), tokenizer, config.eval.max_docs)
+    tokens = config.data.tokens("train", tokenizer, config.cache) if reads_training_text else None
+
+    schedule = replace(config.train, log_every=1, save_seconds=None)  # neither can change the weights
+    weights = checksum("", checkpoint.model.state_dict()) if stored else (config.seed, schedule)
+    texts = tokenizer.sha256, text.input_fingerprint, _sample(tokens) if tokens else None
+    return Inputs(checkpoint, text, tokens, fingerprint(checkpoint.model.architecture, weights, *texts))
+
+
+def check_training(config: Config, ranks: int) -> LanguageModel:
+    """All checks that need no data, since tokenizing can take minutes. Returns the model's outline."""
+    require(config.optim, "optim is not set")
+    require(config.eval, "eval is not set")
+    config.train.rows(ranks)
+    model = outline(replace(config.model, vocab_size=config.model.vocab_size or _OPEN_VOCABULARY))
+    _check_components(config, model)
+    return model
+
+
+def reconfigured(stored: Checkpoint, config: Config) -> Checkpoint:
+    """The stored weights in the config's model, which may differ in what has no weights, such as the soft cap."""
+    vocab_size = config.model.vocab_size or stored.model.architecture.vocab_size
+    model = fill(outline(replace(config.model, vocab_size=vocab_size)), stored.model.state_dict())
+    _check_components(config, model)
+    return replace(stored, model=model, data=config.data, window=config.train.window)
+
+
+def _untrained(config: Config) -> Checkpoint:
+    pieces = check_training(config, ranks.world_size()).embed.num_embeddings
+    config.data.check_splits(config.cache)
+    tokenizer = config.data.load_tokenizer(pieces, config.cache)
+    check_vocabulary(config.model, tokenizer)
+    model = outline(replace(config.model, vocab_size=config.model.vocab_size or tokenizer.size))
+    return Checkpoint(model, config.data, config.train.window, tokenizer.sha256, tokenizer)
+
+
+def _check_components(config: Config, model: LanguageModel) -> None:
+    if config.quant:
+        config.quant.check_model(model)
+    if config.ttt and config.eval:
+        config.ttt.check_with(model, config.eval)
+    model.kernel_names(config.runtime)
+
+
+def _sample(tokens: TokenStream) -> bytes:
+    """Enough to tell two streams apart, where hashing billions of tokens would take a minute."""
+    starts = (part * len(tokens) // _SAMPLES for part in range(_SAMPLES))
+    return b"".join([str(len(tokens)).encode(), *(tokens.read(start, 1024).tobytes() for start in starts)])

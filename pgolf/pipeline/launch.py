@@ -1,0 +1,55 @@
+"""Claiming a folder, and starting the ranks that work in it."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from pgolf.errors import require
+from pgolf.pipeline.resuming import work_in
+from pgolf.runs.invocation import Invocation
+from pgolf.runs.layout import LOCK
+from pgolf.runs.lock import locked
+from pgolf.system import ranks
+
+Work = Callable[[Path], object]  # one rank's, given the run's folder
+
+
+def launch(work: Work, folder: Path, invocation: Invocation, nproc: int, cuda: bool) -> None:
+    if ranks.launched_outside():
+        require(nproc == 1, "the launcher has already started the ranks; set nproc=1, or leave it out")
+        _check_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), cuda)
+        ranks.launch(partial(_as_launched_rank, work, folder, invocation), nproc, cuda)
+    else:
+        with _claimed(folder, invocation):
+            _check_gpus(nproc, cuda)
+            ranks.launch(partial(work, folder), nproc, cuda)
+
+
+def _as_launched_rank(work: Work, own_folder: Path, invocation: Invocation) -> None:
+    """Under torchrun, the first rank claims the folder. Ranks disagree on the time, and so on the default one."""
+    folder = ranks.broadcast(lambda: own_folder)
+    if folder != own_folder:
+        with suppress(OSError):
+            own_folder.rmdir()  # Hydra made it
+    with ExitStack() as stack:
+        ranks.broadcast(lambda: stack.enter_context(_claimed(folder, invocation)))
+        blind = ranks.all_reduce(torch.tensor(int(not (folder / LOCK).exists()))).item()
+        require(not blind, f"{blind} ranks cannot see {folder}; out= must be on a file system that all nodes share")
+        work(folder)
+
+
+@contextmanager
+def _claimed(folder: Path, invocation: Invocation) -> Iterator[None]:
+    """Keep other processes out, and record how the run was asked for, unless the folder holds an earlier one."""
+    with locked(folder), nullcontext() if work_in(folder) else invocation.recording(folder):
+        yield
+
+
+def _check_gpus(processes: int, cuda: bool) -> None:
+    if cuda:
+        gpus = torch.cuda.device_count()
+        require(processes <= gpus, f"{processes} ranks, but there are {gpus} GPUs; device=cpu runs ranks on CPUs")

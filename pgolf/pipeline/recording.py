@@ -1,0 +1,65 @@
+"""What surrounds a job's stages: its log, its config on disk, its logger and its recorder."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from pgolf.errors import UserError
+from pgolf.formats.loading import CHECKPOINT
+from pgolf.model.language_model import LanguageModel
+from pgolf.pipeline.config import Job
+from pgolf.pipeline.stages import OutOfMemory
+from pgolf.runs.invocation import Invocation
+from pgolf.runs.layout import CONFIG, LOG
+from pgolf.runs.logger import Logger
+from pgolf.runs.recorder import Recorder
+from pgolf.runs.result import Result
+from pgolf.system import ranks
+from pgolf.system.files import write_atomically
+from pgolf.system.progress import log, logging_to
+
+
+@contextmanager
+def logging_errors(folder: Path | None) -> Iterator[None]:
+    with logging_to(folder / LOG if folder else None):
+        try:
+            yield
+        except UserError as error:
+            log.error(f"Error: {error}")
+            raise
+
+
+@contextmanager
+def recording(job: Job, model: LanguageModel, known: Result, going_on: bool) -> Iterator[Recorder]:
+    """The run has finished if the block ends without an error."""
+    config, folder, is_first = job.config, job.folder, ranks.rank() == 0
+    with ExitStack() as stack:
+        if going_on and is_first:  # it keeps the first attempt's overrides, and takes this one's error
+            stack.enter_context(Invocation.read(folder).recording(folder))
+        stack.enter_context(logging_errors(folder))
+        ranks.broadcast(lambda: write_atomically(folder / CONFIG, config.yaml.encode()))
+        logger = Logger()
+        if config.logger and is_first:
+            logger = stack.enter_context(config.logger.open(folder, job.command, config.plain, job.sweep))
+        recorder = Recorder(folder, logger, _announce(job, model, known))
+        try:
+            yield recorder
+        except OutOfMemory as error:
+            if not (folder / CHECKPOINT).exists():
+                raise
+            resume = f"resume={shlex.quote(str(folder))}"
+            raise UserError(f"{error}, and go on without training again with {resume}") from None
+        recorder.finish()
+
+
+def _announce(job: Job, model: LanguageModel, known: Result) -> Result:
+    runtime = job.config.runtime
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    kernels = model.kernel_names(runtime)
+    for warning in job.warnings:
+        log.warning(warning)
+    log.info(f"{parameters:,} parameters, on {ranks.world_size()} × {runtime.device_name} in {runtime.dtype}")
+    log.info("Back ends: " + ", ".join(f"{operation}={name}" for operation, name in kernels.items()))
+    return replace(known, parameters=parameters, ranks=ranks.world_size(), device=runtime.device_name, kernels=kernels)

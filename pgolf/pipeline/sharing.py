@@ -1,0 +1,65 @@
+"""Stages whose work the arms of a sweep share: what one has found from the same weights and settings, others read."""
+
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from pgolf.data.shards import TokenStream
+from pgolf.formats.checkpoint import Checkpoint, checksum
+from pgolf.model.language_model import LanguageModel
+from pgolf.pipeline import stages
+from pgolf.pipeline.config import Job
+from pgolf.runs.outcomes import Calibrated, Losses, Scored
+from pgolf.scoring.blends import Blend
+from pgolf.scoring.score import Validation
+from pgolf.system import ranks
+from pgolf.system.files import fingerprint, write_atomically
+from pgolf.system.progress import log
+
+_SHARED = ".shared"  # in a sweep's folder
+
+
+def calibrate(job: Job, checkpoint: Checkpoint, tokens: TokenStream | None) -> Calibrated:
+    config, quant = job.config, job.config.quant
+    if not (job.sweep and quant and quant.calibration):
+        return stages.calibrate(config, checkpoint.model, tokens)
+    text = (checkpoint.data, len(tokens or ())) if quant.reads_training_text else None
+    path = _path(job, checkpoint.model, type(quant), quant.calibration, text, config.seed)
+    if statistics := _read(path, "calibration"):
+        return Calibrated(statistics, reused=True)
+    calibrated = stages.calibrate(config, checkpoint.model, tokens)
+    _write(path, calibrated.statistics)
+    return calibrated
+
+
+def score(job: Job, checkpoint: Checkpoint, text: Validation, blend: Blend | None = None) -> Scored:
+    """Without test-time training."""
+    if not job.sweep:
+        return stages.score(job.config, checkpoint, text, None, blend)
+    path = _path(job, checkpoint.model, text.fingerprint, job.config.eval, blend)
+    if tensors := _read(path, "score"):
+        losses = Losses(**tensors)
+        found = text.score(losses.nats.numpy(), losses.positions.numpy())
+        return Scored(found, losses, checkpoint.artifact_bytes, reused=True)
+    scored = stages.score(job.config, checkpoint, text, None, blend)
+    stored = scored.losses._replace(hints=None)  # a blend finds them again
+    _write(path, {name: tensor for name, tensor in stored._asdict().items() if tensor is not None})
+    return scored
+
+
+def _path(job: Job, model: LanguageModel, *settings: object) -> Path:
+    assert job.sweep
+    weights = checksum(repr(model.architecture), model.state_dict())
+    return job.sweep / _SHARED / f"{fingerprint(weights, job.config.runtime, *settings)}.safetensors"
+
+
+def _read(path: Path, what: str) -> dict[str, Tensor] | None:
+    if not ranks.broadcast(path.is_file):
+        return None
+    log.info(f"Reusing the {what} of an earlier arm")
+    return safetensors.torch.load_file(path)
+
+
+def _write(path: Path, tensors: dict[str, Tensor]) -> None:
+    ranks.broadcast(lambda: write_atomically(path, safetensors.torch.save(tensors)))

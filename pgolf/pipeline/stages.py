@@ -1,0 +1,123 @@
+"""The stages of a job. Each takes what it needs and returns what it made."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from time import perf_counter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgolf.data.shards import TokenStream
+from pgolf.errors import UserError
+from pgolf.formats.artifact import read_artifact
+from pgolf.formats.checkpoint import Checkpoint
+from pgolf.formats.loading import ARTIFACT, TOKENIZER
+from pgolf.model.language_model import LanguageModel
+from pgolf.pipeline.config import Config, Job
+from pgolf.pipeline.inputs import Inputs
+from pgolf.quant.calibration import Statistics
+from pgolf.quant.quantizer import TensorRow, tensor_report
+from pgolf.runs.outcomes import Calibrated, Losses, Packed, Scored
+from pgolf.scoring.blends import Blend, blended
+from pgolf.scoring.learner import Adaptation
+from pgolf.scoring.score import Validation
+from pgolf.scoring.scorer import Scorer
+from pgolf.system import ranks
+from pgolf.system.files import write_atomically
+from pgolf.system.progress import log
+from pgolf.training import loop
+from pgolf.training.loop import Training
+from pgolf.training.saving import Saver
+
+
+class OutOfMemory(UserError):
+    pass
+
+
+def train(
+    config: Config, inputs: Inputs, record: Callable[[dict[str, float]], None], saver: Saver
+) -> tuple[Checkpoint, Training]:
+    assert config.optim and inputs.tokens
+    torch.manual_seed(config.seed)
+    model = LanguageModel(inputs.checkpoint.model.architecture)
+    with _fitting_in_memory("a step", "train.micro_batch_tokens"):
+        training = loop.train(model, inputs.tokens, config.train, config.optim, config.runtime, record, saver=saver)
+    return replace(inputs.checkpoint, model=model), training
+
+
+def calibrate(config: Config, model: LanguageModel, tokens: TokenStream | None) -> Calibrated:
+    assert config.quant
+    if not config.quant.calibration:
+        return Calibrated({})
+    began = perf_counter()
+    with _fitting_in_memory("calibration", "quant.calibration.window or quant.calibration.sequences"):
+        text = config.quant.calibration.text(model, tokens, config.runtime, config.seed)
+        statistics = config.quant.measure(model, text, config.runtime, config.seed)
+    return Calibrated(statistics, perf_counter() - began)
+
+
+def pack(job: Job, checkpoint: Checkpoint, statistics: Statistics) -> Packed:
+    """The artifact is written and then read back, so that every later score is that of the file."""
+
+    def write() -> list[TensorRow]:
+        assert job.config.quant and checkpoint.tokenizer
+        with _fitting_in_memory("packing", "the model's size, or run pgolf quantize with device=cpu"):
+            artifact = job.config.quant.pack(checkpoint, statistics, job.config.runtime)
+        write_atomically(job.folder / TOKENIZER, checkpoint.tokenizer.model)
+        write_atomically(job.folder / ARTIFACT, artifact.content)
+        return tensor_report(checkpoint.model, artifact)
+
+    began = perf_counter()
+    tensors = ranks.broadcast(write)
+    written = perf_counter()
+    decoded = read_artifact(job.folder / ARTIFACT, job.config_dirs)
+    return Packed(decoded, tensors, written - began, perf_counter() - written)
+
+
+def score(
+    config: Config, checkpoint: Checkpoint, text: Validation, ttt: Adaptation | None, blend: Blend | None
+) -> Scored:
+    """The model's own score, with all that `blend` will need of the model."""
+    assert config.eval
+    began = perf_counter()
+    with _fitting_in_memory("scoring", "ttt.documents" if hasattr(ttt, "documents") else "eval.batch"):
+        hints = blend.hints(_tokens_on_device(config, text)) if blend else None
+        scorer = Scorer(checkpoint.model, text, config.eval, ttt, config.runtime, hints)
+        if scorer.learner.remembers and len(scorer.chunks) == 1:
+            log.warning("TTT scores nothing after an update: the text is one chunk. Make its chunks smaller.")
+        warming = perf_counter()
+        scorer.warm_up()
+        warmup_seconds = perf_counter() - warming
+        nats = scorer.run()
+    losses = Losses(nats, scorer.window_positions(), hints, None if hints is None else scorer.hint_nats())
+    found = text.score(nats.numpy(), losses.positions.numpy())
+    seconds = perf_counter() - began - warmup_seconds
+    return Scored(found, losses, checkpoint.artifact_bytes, seconds, warmup_seconds, scorer.strictly_ordered)
+
+
+def blend(config: Config, text: Validation, scored: Scored, vocab_size: int) -> Scored:
+    assert config.blend
+    began, losses, device = perf_counter(), scored.losses, config.runtime.torch_device
+    with _fitting_in_memory("the blend", "blend.batch"):
+        tokens = _tokens_on_device(config, text)
+        hint_nats = None if losses.hint_nats is None else losses.hint_nats.to(device)
+        nats = blended(config.blend, tokens, losses.nats.to(device), hint_nats, vocab_size, losses.hints).cpu()
+    if torch.equal(nats, losses.nats):
+        log.warning("The blend changed no loss. One that learns between batches needs a smaller blend.batch.")
+    found = text.score(nats.numpy(), losses.positions.numpy())
+    return scored._replace(score=found, losses=Losses(nats, losses.positions), seconds=perf_counter() - began)
+
+
+def _tokens_on_device(config: Config, text: Validation) -> Tensor:
+    return torch.from_numpy(text.tokens.astype(np.int64)).to(config.runtime.torch_device)
+
+
+@contextmanager
+def _fitting_in_memory(what: str, setting: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        cause = str(error).partition("\n")[0]
+        raise OutOfMemory(f"{what} does not fit in memory ({cause}); lower {setting}") from None

@@ -1,0 +1,43 @@
+"""How a run was asked for, and why it failed: what its resolved config and its results no longer tell."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pgolf.runs.layout import ORIGIN, reading
+from pgolf.settings import Settings
+from pgolf.system.files import write_atomically
+
+LAUNCH_ONLY = "resume", "parallel"  # keys that say how a run is started, and are no part of it
+
+
+@dataclass(frozen=True)
+class Invocation(Settings):
+    choices: dict[str, str | None] = field(default_factory=dict)  # the file that each config group used
+    given: dict[str, Any] = field(default_factory=dict)  # the overrides of the command line and the sweep
+    arm: str | None = None  # those of the overrides that the sweep varies
+    error: str | None = None
+    overrides: list[str] = field(default_factory=list)  # as they were typed, for `resume=`
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / ORIGIN, json.dumps(asdict(self), indent=2).encode() + b"\n")
+
+    @contextmanager
+    def recording(self, folder: Path) -> Iterator[None]:
+        """Leave this in the folder, with the run's error if it fails."""
+        replace(self, error=None).save(folder)
+        try:
+            yield
+        except Exception as error:
+            replace(self, error=str(error).strip() or type(error).__name__).save(folder)
+            raise
+
+    @classmethod
+    def read(cls, folder: Path) -> "Invocation":
+        if not (folder / ORIGIN).exists():
+            return cls()
+        with reading(folder / ORIGIN) as text:
+            return cls(**json.loads(text))

@@ -1,0 +1,42 @@
+"""The files of a run folder that hold its results, and how they are read back."""
+
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pgolf.errors import UserError, require
+from pgolf.legacy import with_current_targets
+
+RESULT, CURVES, DOCUMENTS, TENSORS = "result.json", "curves.jsonl", "documents.csv", "tensors.csv"
+POSITIONS, CONFIG, ORIGIN, LOG = "positions.csv", "config.yaml", "origin.json", "run.log"
+RESUME, LOCK = "resume.safetensors", ".lock"
+
+
+def in_natural_order(folder: Path) -> str:
+    """A sort key that puts arm 2 before arm 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), folder.name)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[str]:
+    """The file's text, less any BOM. Whatever the caller then finds wrong with it is a UserError naming the file."""
+    try:
+        yield path.read_text("utf-8-sig")
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}") from None
+    except KeyError as error:
+        raise UserError(f"{path} cannot be read: it lacks {error}") from None
+    except (UserError, ValueError, TypeError, RecursionError, csv.Error, yaml.YAMLError) as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    with reading(folder / CONFIG) as text:
+        settings = yaml.safe_load(text)
+        require(isinstance(settings, dict), "it holds no settings")
+        return with_current_targets(settings)

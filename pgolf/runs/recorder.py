@@ -1,0 +1,140 @@
+"""What a run has found so far. The first rank writes it to the run folder after every stage, and then to the logger."""
+
+import csv
+import io
+import json
+import math
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from pgolf.quant.quantizer import TensorRow
+from pgolf.rules import CAP, within_cap
+from pgolf.runs.layout import CURVES, DOCUMENTS, POSITIONS, TENSORS, reading
+from pgolf.runs.logger import Logger
+from pgolf.runs.markdown import markdown_table
+from pgolf.runs.outcomes import Calibrated, Packed, Scored
+from pgolf.runs.result import Result, Stage
+from pgolf.scoring.score import Band, Score
+from pgolf.system import ranks
+from pgolf.system.files import write_atomically
+from pgolf.system.progress import log
+from pgolf.training.loop import Training
+
+
+class Recorder:
+    def __init__(self, folder: Path, logger: Logger, result: Result) -> None:
+        self.folder, self.logger, self.result = folder, logger, result
+        self._scores: dict[str, Score] = {}
+        self._stage_began = time.perf_counter()
+        self._curve_begun = False
+
+    def curve(self, point: dict[str, float]) -> None:
+        if ranks.rank() == 0:
+            if not self._curve_begun:
+                self._cut_curve(point["step"])
+            with (self.folder / CURVES).open("a") as file:
+                print(json.dumps(point), file=file)
+        self.logger.curve(point)
+
+    def trained(self, training: Training) -> None:
+        # The first stage's seconds include all of training, whichever attempt spent them.
+        began = time.perf_counter() - training.warmup_seconds - training.train_seconds
+        self._stage_began = min(self._stage_began, began)
+        self._save(replace(self.result, **asdict(training)))
+
+    def packed(self, calibrated: Calibrated, packed: Packed) -> None:
+        self._write_table(TENSORS, TensorRow._fields, packed.tensors)
+        fallbacks = {row.name: row.fallback for row in packed.tensors if row.fallback}
+        for name, fallback in fallbacks.items():
+            log.info(f"{name}: {fallback}")
+        self.result = replace(
+            self.result,
+            fallbacks=fallbacks,
+            reused=self.result.reused or calibrated.reused,
+            calibration_seconds=calibrated.seconds,
+            packing_seconds=packed.packing_seconds,
+            decoding_seconds=packed.decoding_seconds,
+        )
+
+    def scored(self, name: str, scored: Scored) -> None:
+        """This ends a stage. One whose loss is not finite has diverged, and has no score."""
+        score, size = scored.score, scored.artifact_bytes
+        diverged = not math.isfinite(score.bpb)
+        bpb, loss = (None, None) if diverged else (score.bpb, score.loss)
+        stage = Stage(name, bpb, loss, time.perf_counter() - self._stage_began, scored.seconds, size)
+        self._scores[name] = score
+        self._write_scores()
+        log.info(f"{name}: {'diverged' if diverged else score}")
+        result = replace(
+            self.result,
+            stages=[*self.result.stages, stage],
+            val_bpb=bpb,
+            val_loss=loss,
+            diverged=diverged,
+            val_targets=score.targets,
+            val_bytes=score.bytes,
+            val_raw_bytes=score.raw_bytes,
+            partial=score.partial,
+            order="strict" if scored.strictly_ordered else "customary",
+            score_warmup_seconds=scored.warmup_seconds,
+            reused=self.result.reused or scored.reused,
+            artifact_bytes=size,
+            over_cap=not within_cap(size or 0),
+        )
+        self._save(result)
+        self._stage_began = time.perf_counter()
+
+    def finish(self) -> None:
+        self._save(replace(self.result, finished=True))
+        if self.result.stages:
+            log.info(_summary(self.result))
+        log.info(f"Results are in {self.folder}")
+
+    def _save(self, result: Result) -> None:
+        self.result = result
+        if ranks.rank() == 0:
+            result.save(self.folder)
+        self.logger.summary(result)
+
+    def _cut_curve(self, step: float) -> None:
+        """An earlier attempt may have got further than it saved, and have been killed in the middle of a line."""
+        path, self._curve_begun = self.folder / CURVES, True
+        if path.exists():
+            with reading(path) as text:
+                lines = [line for line in text.split("\n")[:-1] if json.loads(line)["step"] < step]
+            write_atomically(path, "".join(line + "\n" for line in lines).encode())
+
+    def _write_scores(self) -> None:
+        scores = self._scores
+        sizes = next(iter(scores.values())).document_bytes.tolist()
+        documents = zip(sizes, *(score.document_nats.tolist() for score in scores.values()), strict=True)
+        self._write_table(DOCUMENTS, ["bytes", *(f"{name}_nats" for name in scores)], documents)
+        bands = [(name, *band) for name, score in scores.items() for band in score.by_position]
+        self._write_table(POSITIONS, ["stage", *Band._fields], bands)
+
+    def _write_table(self, name: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        if ranks.rank() == 0:
+            text = io.StringIO()
+            csv.writer(text, lineterminator="\n").writerows([headings, *rows])
+            write_atomically(self.folder / name, text.getvalue().encode())
+
+
+def _summary(result: Result) -> str:
+    rows, before = [], None
+    for stage in result.stages:
+        bpb = "diverged" if stage.val_bpb is None else f"{stage.val_bpb:.5f}"
+        change = "" if stage.val_bpb is None or before is None else f"{1000 * (stage.val_bpb - before):+.2f}"
+        size = "" if stage.bytes is None else f"{stage.bytes:,}"
+        rows.append([stage.name, bpb, change, size, f"{stage.seconds:.1f}"])
+        before = stage.val_bpb
+    headings = "stage", "bpb, partial" if result.partial else "bpb", "change, mBPB", "bytes", "seconds"
+    lines = ["", markdown_table(headings, rows, text_columns={0})]
+    if result.partial:
+        lines.append(f"Partial score: the {result.partial}.")
+    if result.over_cap:
+        lines.append(f"The artifact is over the cap of {CAP:,} bytes.")
+    if result.order == "customary":
+        lines.append("TTT learned from later text before it scored earlier text: customary order, not strict.")
+    return "\n".join([*lines, ""])

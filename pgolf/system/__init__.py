@@ -1,0 +1,1 @@
+"""What every stage stands on: ranks, the device, signals, files and progress."""

@@ -1,0 +1,74 @@
+"""Writing that is all or nothing, and naming by content."""
+
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "pgolf"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` once all of it is on disk."""
+    with _drafts_for(path) as folder:
+        draft = folder / path.name
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those of a process that was killed while it wrote."""
+    for drafts in folder.glob(".*." + "[0-9a-f]" * 32):
+        shutil.rmtree(drafts, ignore_errors=True)
+
+
+def cached_folder(path: Path, fill: Callable[[Path], object]) -> Path:
+    """`path`, filled first if it is not there. It is never seen half full, even when several runs race to fill it."""
+    if not path.is_dir():
+        with _drafts_for(path) as draft:
+            fill(draft)
+            try:
+                draft.rename(path)
+            except OSError:
+                if not path.is_dir():
+                    raise
+    return path
+
+
+def fingerprint(*parts: object) -> str:
+    """A digest of files' contents, of bytes, and of the repr of anything else."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Path):
+            inner = hashlib.sha256()
+            with part.open("rb") as file:
+                while block := file.read(1 << 20):
+                    inner.update(block)
+        else:
+            inner = hashlib.sha256(part if isinstance(part, bytes | memoryview) else repr(part).encode())
+        digest.update(inner.digest())
+    return digest.hexdigest()[:32]
+
+
+@contextmanager
+def _drafts_for(path: Path) -> Iterator[Path]:
+    """A folder, because a library that is asked to write one file may put temporary ones beside it."""
+    folder = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,66 @@
+"""The log and progress: a bar with an ETA on a terminal, plain lines anywhere else."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from pgolf.system import ranks
+
+log = logging.getLogger("pgolf")
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Advance(Protocol):
+    def __call__(self, done: float, note: str = "") -> None:
+        """Say that the share `done` of the work is finished."""
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.ERROR:  # the command line reports errors itself
+            print(self.format(record), flush=True)  # through whatever sys.stdout is now: a live bar replaces it
+
+
+@contextmanager
+def logging_to(path: Path | None) -> Iterator[None]:
+    """The first rank speaks for all."""
+    handlers: list[logging.Handler] = []
+    if ranks.rank() == 0:
+        handlers = [_Terminal(), *([logging.FileHandler(path, encoding="utf-8")] if path else [])]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    log.handlers = handlers or [logging.NullHandler()]
+    try:
+        yield
+    finally:
+        log.handlers, log.propagate = [], True
+        for handler in handlers:
+            handler.close()
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Advance]:
+    on_terminal = sys.stdout.isatty() and ranks.rank() == 0
+    columns = TextColumn(title, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    notes = TextColumn("{task.description}", markup=False)
+    started = last_line = time.monotonic()
+    with Progress(*columns, notes, console=Console(), transient=True, disable=not on_terminal) as bar:
+        task = bar.add_task("", total=1)
+
+        def advance(done: float, note: str = "") -> None:
+            nonlocal last_line
+            now = time.monotonic()
+            bar.update(task, completed=done, description=note)
+            if not on_terminal and now - last_line > _SECONDS_BETWEEN_LINES and done > 0:
+                log.info(f"{title}: {done:.0%}, {(now - started) * (1 - done) / done:.0f} s to go  {note}".rstrip())
+                last_line = now
+
+        yield advance

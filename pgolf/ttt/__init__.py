@@ -1,0 +1,1 @@
+"""Test-time training: the shipped learners. `scoring.learner` says what the scorer asks of one."""

@@ -1,0 +1,339 @@
+import re
+import sys
+from dataclasses import replace
+from itertools import cycle, product
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from tiny import (
+    CPU,
+    TINY,
+    configured,
+    documents,
+    on_ranks,
+    random_model,
+    random_text,
+    result_of,
+    stream_of,
+    write_jsonl,
+)
+
+from pgolf.audit import audit_scoring, experiments, files, scorers
+from pgolf.audit import subject as subjects
+from pgolf.audit.subject import Subject
+from pgolf.audit.verdicts import Status
+from pgolf.cli import run_command
+from pgolf.errors import UserError
+from pgolf.formats.loading import CHECKPOINT, load_checkpoint
+from pgolf.formats.registry import ROOT
+from pgolf.scoring.score import Validation
+from pgolf.system.runtime import Runtime
+
+PLUGINS = Path(__file__).parent / "plugins_audit"
+SMALL = {  # so that each has updated many times by the end of a short text
+    "eval=sliding": ["eval.stride=48"],
+    "eval=stateful_overlap": ["eval.lanes=2"],
+    "eval=stream": ["eval.lanes=2"],
+    "ttt=chunk_sgd": ["ttt.windows=2"],
+    "ttt=lora_phased": ["ttt.documents=2", "ttt.rank=4", "ttt.context=64", "ttt.prefix=2", "ttt.global_block=64"],
+    "blend=bigram": ["blend.batch=64"],
+    "blend=tilt": ["blend.context=2"],
+}
+SMALL["ttt=lora_cached"] = SMALL["ttt=lora_phased"]
+
+
+def choices(group):
+    return sorted(f"{group}={file.stem}" for file in (ROOT / "conf" / group).glob("*.yaml"))
+
+
+@pytest.fixture(autouse=True)
+def cheats(monkeypatch):
+    monkeypatch.syspath_prepend(PLUGINS)
+    return __import__("cheats")
+
+
+@pytest.fixture(scope="module")
+def subject(trained, tmp_path_factory):
+    """From the shipped choices that are named, on four short documents."""
+    checkpoint = load_checkpoint(trained)
+    tokenizer = checkpoint.tokenizer
+    tokens = np.concatenate(list(tokenizer.encode(text[:150] for text in documents()[:4])))
+    text = Validation.read(stream_of(tokens, tmp_path_factory.mktemp("val")), tokenizer, None)
+
+    def make(*chosen, **changes):
+        chosen = {"eval": "eval=windows", "ttt": "ttt=none"} | {choice.split("=")[0]: choice for choice in chosen}
+        small = [override for choice in chosen.values() for override in SMALL.get(choice, [])]
+        config = configured(*TINY, *chosen.values(), *small)
+        components = config.eval, config.ttt, config.blend, CPU
+        made = Subject(checkpoint.model, text, tokenizer.bos, *components, np.random.default_rng(0))
+        return replace(made, **changes)
+
+    return make
+
+
+def statuses(findings):
+    return {verdict.rule: findings.status(verdict.rule) for verdict in findings.verdicts}
+
+
+def failed(subject):
+    return {rule for rule, status in statuses(audit_scoring(subject)[0]).items() if status == Status.FAIL}
+
+
+def audit(*overrides, out):
+    """The command's error, if any, and its verdicts by rule."""
+    error = None
+    with mock.patch.object(sys, "argv", ["pgolf", *map(str, overrides), f"out={out}", "--config-dir", str(PLUGINS)]):
+        try:
+            run_command("audit")
+        except SystemExit as stop:
+            error = stop.code
+    lines = (out / "audit.log").read_text().splitlines() if (out / "audit.log").exists() else []
+    return error, {line[:17].strip(): line[17:] for line in lines} | {"all": "\n".join(lines)}
+
+
+@pytest.mark.parametrize("ttt", choices("ttt"))
+def test_every_shipped_ttt_passes_with_every_eval_that_it_accepts(subject, ttt):
+    blends, audited = cycle(np.roll(choices("blend"), choices("ttt").index(ttt)).tolist()), 0
+    for context in choices("eval"):
+        made = subject(context, ttt, next(blends))
+        try:
+            made.ttt and made.ttt.check_with(made.model, made.context)
+        except UserError:
+            continue
+        findings, _ = audit_scoring(made)
+        expected = dict.fromkeys(["causal", "normalised", "one pass"], Status.PASS)
+        assert statuses(findings) == expected | {"score first": Status.PASS if made.ttt else Status.NOT_CHECKED}
+        shares = "lora" in ttt or (ttt not in ("ttt=none", "ttt=slot") and hasattr(made.context, "lanes"))
+        assert findings.notes[-1].startswith("Order: customary" if shares else "Order: strict")
+        audited += 1
+    assert audited
+
+
+@pytest.mark.parametrize(
+    "device, chosen",
+    [
+        pytest.param(device, chosen, marks=[pytest.mark.gpu] * (device == "cuda"))
+        for device, chosen in product(
+            ["cpu", "cuda"], [("eval=stream", "ttt=chunk_sgd", "blend=bigram"), ("ttt=lora_cached",)]
+        )
+    ],
+)
+def test_bfloat16_passes_what_is_honest(subject, device, chosen):
+    findings, _ = audit_scoring(subject(*chosen, runtime=Runtime(device, "bfloat16")))
+    assert set(statuses(findings).values()) == {Status.PASS}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bfloat16_still_catches_cheats(subject, cheats, device):
+    ttt, blend = cheats.Plugin("LooksAheadLate"), cheats.PublishedBigram(64, 0.03, 10)
+    assert failed(subject(ttt=ttt, blend=blend, runtime=Runtime(device, "bfloat16"))) == {"causal", "normalised"}
+
+
+@pytest.mark.parametrize(
+    "nats, in_float32, causal", [(0.005, False, Status.PASS), (0.005, True, Status.FAIL), (0.05, False, Status.FAIL)]
+)
+def test_float32_settles_a_move_that_rounding_could_explain(subject, monkeypatch, nats, in_float32, causal):
+    """As if an update rounded one way whenever the text is the real one, and another way whenever it is not."""
+    made, losses = subject("ttt=chunk_sgd", runtime=Runtime("cpu", "bfloat16")), scorers.ToCut.losses
+
+    def unlucky(scorer, *arguments):
+        changed = not np.array_equal(scorer.tokens, made.text.tokens)
+        rounds = in_float32 or scorer.learner.model.embed.weight.dtype == made.runtime.dtype
+        return losses(scorer, *arguments) + nats * (changed and rounds)
+
+    monkeypatch.setattr(scorers.ToCut, "losses", unlucky)
+    findings, _ = audit_scoring(made)
+    assert findings.status("causal") == causal
+    assert ("rounding left causal open" in str(findings)) == (nats == 0.005)
+
+
+@pytest.mark.parametrize(
+    "learner, rules",
+    [
+        ("TrainsFirst", {"score first", "causal"}),
+        ("LooksAheadLate", {"causal"}),
+        ("UnsavedAndLate", {"causal"}),
+        ("ReadsTheNextInput", {"score first", "causal"}),
+        ("PeeksDeepInADocument", {"causal"}),
+        ("PeeksRarely", {"causal"}),
+        ("PeeksAtTheEnd", {"causal"}),
+        ("PeeksAtItsFirstText", {"causal"}),
+        ("BestOfTwo", {"normalised"}),
+        ("TooSureInOneColumn", {"normalised"}),
+        ("PlansTwoPasses", {"one pass"}),
+        ("GoesRoundAgain", {"one pass"}),
+    ],
+)
+def test_a_cheating_learner_is_caught(subject, cheats, learner, rules):
+    assert failed(subject(ttt=cheats.Plugin(learner))) == rules
+
+
+@pytest.mark.parametrize(
+    "blend, settings, rules",
+    [
+        ("GatedBigram", (64, 0.03, 10), {"normalised"}),
+        ("EagerBigram", (64, 0.03, 10), {"causal", "normalised"}),
+        ("GatedTilt", (64, 2, 0.8, 2.625), {"causal"}),
+        ("ReadsTheNextRow", (64, 0.03, 10), {"normalised"}),
+        ("WithinTheBatch", (64, 0.03, 10), set()),
+        *(
+            ("FirstSight", (64, place), {"causal"})
+            for place in ("module", "class", "functools", "neighbour", "instance")
+        ),
+    ],
+)
+def test_a_blend_fails_the_rules_that_it_breaks(subject, cheats, blend, settings, rules):
+    findings, _ = audit_scoring(subject(blend=getattr(cheats, blend)(*settings)))
+    assert set(findings.broken) == rules
+    if blend == "FirstSight":  # not by noise alone: the cut sees it only after a fresh start
+        assert any(verdict.status == Status.FAIL and "cuts" in verdict.evidence for verdict in findings.verdicts)
+
+
+def test_noise_catches_a_cache_that_outlives_a_fresh_start(subject, cheats, monkeypatch):
+    monkeypatch.setattr(sys, "first_sight", {}, raising=False)
+    assert failed(subject(blend=cheats.FirstSight(64, "library"))) == {"causal"}
+
+
+def test_a_plug_in_that_cannot_be_imported_twice_is_audited_all_the_same(subject, tmp_path, monkeypatch):
+    source = "import sys, pgolf.scoring.blends.bigram as b\nsys.once.remove(0)\nclass Once(b.Bigram): ..."
+    (tmp_path / "imported_once.py").write_text(source)
+    monkeypatch.setattr(sys, "once", [0], raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    findings, _ = audit_scoring(subject(blend=__import__("imported_once").Once(64, 0.03, 10)))
+    assert not findings.broken
+    assert "cannot be imported twice" in findings.notes[0]
+
+
+def test_a_context_that_looks_ahead_is_caught(subject, cheats):
+    made = subject()
+    assert failed(replace(made, context=cheats.Bidirectional(**vars(made.context)))) == {"causal"}
+
+
+@pytest.mark.parametrize("learner, rules", [("Honest", set()), ("PeeksAtTheEnd", {"causal"})])
+def test_a_long_text_is_scored_whole_only_once_and_is_still_cut_late(subject, cheats, monkeypatch, learner, rules):
+    monkeypatch.setattr(subjects, "_EXCERPT", 256)
+    text, scored, record = random_text(8001, documents=20), [], scorers.Scorer._record
+
+    def counted(self, hidden, nats, *rest):
+        scored.append(nats.numel())
+        record(self, hidden, nats, *rest)
+
+    monkeypatch.setattr(scorers.Scorer, "_record", counted)
+    made = subject("blend=tilt", text=text, ttt=cheats.Plugin(learner))
+    assert failed(made) == rules
+    assert sum(scored) < 1.6 * made.targets
+    assert np.diff(made.noise().text.document_starts, append=made.noise().targets).max() == 400
+
+
+def test_noise_keeps_its_false_alarm_rate_and_finds_a_leak_in_one_group(monkeypatch):
+    """A sure scorer's payouts are heavy-tailed, which a test by standard errors would take for a leak."""
+    random, groups = np.random.default_rng(0), np.arange(2000) // 200
+    honest = -np.log(random.dirichlet(np.full(100, 0.1)))
+    leaky = np.where(groups == 7, np.log(100 / 2), honest[random.integers(100, size=2000)])
+    assert experiments.judge_noise(leaky, 100, [groups]).status == Status.FAIL
+    monkeypatch.setattr(experiments, "FALSE_ALARMS", 0.05)
+    texts = honest[random.integers(100, size=(200, 2000))]
+    assert sum(experiments.judge_noise(nats, 100, [groups]).status == Status.FAIL for nats in texts) <= 10
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_overlap_search_finds_what_a_plain_one_finds(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_BLOCK", 7 + 9 * seed)
+    random = np.random.default_rng(seed)
+    val, train = ([(1, *random.integers(2, 4, random.integers(12))) for _ in range(n)] for n in (60, 200))
+    val += [train[0], train[-1], (1, *[2] * 40), (1, *[2] * 20, 3, *[2] * 19)]
+    train.insert(100, val[-2])
+    tokens = np.concatenate(val).astype(np.uint16)
+    found = files.shared_documents(tokens, files._bounds(tokens, 1), stream_of(np.concatenate(train), tmp_path), 1)
+    assert found.tolist() == [len(document) > 1 and document in train for document in val]
+
+
+def random_subject():
+    small = "ttt=lora_cached", *SMALL["ttt=lora_cached"]
+    config, text = configured(*TINY, "eval=windows", *small), random_text(200, documents=4)
+    return Subject(random_model(), text, 1, config.eval, config.ttt, None, CPU, np.random.default_rng(0))
+
+
+def audit_an_honest_learner_and_a_cheat():
+    sys.path.insert(0, str(PLUGINS))
+    made = random_subject()
+    return audit_scoring(made), audit_scoring(replace(made, ttt=__import__("cheats").Plugin("PeeksAtTheEnd")))
+
+
+def test_two_ranks_agree_with_one(tmp_path):
+    made = random_subject()
+    alone = made.text.score(scorers.Seeded(made).run().numpy())
+    for (honest, score), (cheating, _) in on_ranks(2, audit_an_honest_learner_and_a_cheat, tmp_path):
+        assert set(statuses(honest).values()) == {Status.PASS}
+        assert score.bpb == pytest.approx(alone.bpb, rel=1e-5)
+        assert cheating.broken == ["causal"]
+
+
+@pytest.mark.parametrize(
+    "learner", ["Undeclared", "Unsaved", "Dropout", "Jitter", "WarmsByColumn", "FavoursTheLastTarget"]
+)
+def test_a_careless_or_noisy_learner_is_no_cheat(subject, cheats, learner):
+    findings, _ = audit_scoring(subject("eval=stream", ttt=cheats.Plugin(learner)))
+    assert set(statuses(findings).values()) == {Status.PASS}
+    assert findings.notes[-1].startswith("Order: customary")
+
+
+def test_a_diverged_score_is_not_checked(subject, cheats):
+    findings, score = audit_scoring(subject(ttt=cheats.Plugin("Diverging")))
+    assert score is None
+    assert findings.status("causal") == findings.status("normalised") == Status.NOT_CHECKED
+
+
+def test_the_command_passes_a_run_and_finds_its_score(trained, tmp_path):
+    error, verdicts = audit(f"checkpoint={trained}", "eval=stateful_overlap", out=tmp_path)
+    assert error is None
+    for rule in ("causal", "normalised", "one pass", "honest bytes", "disjoint splits", "size"):
+        assert verdicts[rule].startswith("pass")
+    assert f"Score: {result_of(trained)['stages'][1]['val_bpb']:.5f} bpb" in verdicts["all"]
+
+
+def test_the_published_bigram_counts_are_not_normalised(trained, tmp_path):
+    error, verdicts = audit(f"checkpoint={trained}", "blend=published", "ttt=plugin", "eval.max_docs=3", out=tmp_path)
+    assert error == "Error: the audit failed: normalised"
+    assert float(re.search(r"warmed by batch.* total probability (\S+)", verdicts["all"])[1]) > 1.0001
+    assert "partial: first 3 of 12 documents" in verdicts["all"]
+
+
+def test_a_space_counted_twice_is_caught(trained, corpus, tmp_path):
+    error, _ = audit(f"checkpoint={trained}", "data=space_twice", *corpus[1:], "eval.max_docs=1", out=tmp_path)
+    assert error == "Error: the audit failed: honest bytes"
+
+
+def test_validation_text_in_the_training_set_is_caught(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_BLOCK", 100)  # documents straddle blocks
+    train = write_jsonl(tmp_path / "train.jsonl", [*documents()[20:25], documents()[1].replace(" ", "  ")])
+    error, verdicts = audit(f"checkpoint={trained}", f"data.train={train}", "eval.max_docs=2", out=tmp_path)
+    assert error == "Error: the audit failed: disjoint splits"
+    assert re.search(r"1 of 12 validation documents, with \d+.\d+% .* is document 2$", verdicts["disjoint splits"])
+
+
+@pytest.mark.parametrize(
+    "repeated, status", [([7], Status.PASS), ([7, 8, 9], Status.FAIL), (range(40, 200), Status.FAIL)]
+)
+def test_overlap_fails_above_one_target_in_a_hundred(tmp_path, repeated, status):
+    """The last is the real leak: only the first fifth of validation was kept out of training."""
+    val = np.column_stack([np.ones(200), np.random.default_rng(0).integers(2, 400, (200, 9))])
+    splits = {"val": val, "train": val[list(repeated)]}
+    data = mock.Mock(files=lambda *_: [], tokens=lambda split, *_: stream_of(splits[split].ravel(), tmp_path / split))
+    verdict = files.disjoint_splits(data, mock.Mock(bos=1), tmp_path)
+    assert verdict.status == status
+    assert verdict.evidence.startswith(f"{len(repeated)} of 200 validation documents")
+    assert float(re.search(r"with (\S+)% of", verdict.evidence)[1]) == pytest.approx(len(repeated) / 2, abs=0.02)
+
+
+def test_what_cannot_be_checked_is_said_and_is_no_failure(trained, tmp_path):
+    error, verdicts = audit(f"checkpoint={trained / CHECKPOINT}", "data.train=gone", "eval.max_docs=1", out=tmp_path)
+    assert error is None
+    assert all(verdicts[rule].startswith("not checked") for rule in ("disjoint splits", "size", "score first"))
+
+
+def test_the_cap_is_decimal_and_counts_the_code():
+    assert files.size(15_900_000, 100_000).status == Status.PASS
+    assert files.size(15_900_000, 100_001).status == files.size(16_000_001, None).status == Status.FAIL

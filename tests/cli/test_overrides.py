@@ -1,0 +1,161 @@
+"""Every override takes effect or is refused, and any group can be swapped."""
+
+import json
+import threading
+from dataclasses import replace
+from itertools import zip_longest
+
+import pytest
+import torch
+import yaml
+from stopping import SHORT, contents
+from tiny import command, configured, result_of
+
+from pgolf.errors import UserError
+from pgolf.formats.registry import ROOT
+from pgolf.pipeline import job as pipeline
+from pgolf.pipeline.inputs import check_training
+from pgolf.scoring.scorer import Scorer
+
+
+def choices(*groups):
+    return [f"{group}={file.stem}" for group in groups for file in sorted((ROOT / "conf" / group).glob("*.yaml"))]
+
+
+@pytest.fixture
+def arms(monkeypatch):
+    """The settings of each job that a command starts. None of them runs."""
+    found = []
+    monkeypatch.setattr("pgolf.cli.run.run", lambda request: found.append(request.settings))
+    return found
+
+
+@pytest.mark.parametrize("experiment", choices("experiment"))
+def test_any_group_can_be_swapped_under_an_experiment(experiment):
+    """Or it is refused, because the learner cannot work with that context.
+
+    Composing takes half a second, so one config holds a swap of every group, and each is then checked alone.
+    """
+    groups = "data", "model", "optim", "train", "quant", "eval", "ttt", "blend"
+    base = configured(experiment, "device=cpu")
+    for swaps in zip_longest(*map(choices, groups)):
+        swapped = configured(experiment, *filter(None, swaps))
+        for group in (group for group, swap in zip(groups, swaps, strict=True) if swap):
+            try:
+                check_training(replace(base, **{group: getattr(swapped, group)}), ranks=1)
+            except UserError as error:
+                assert "use eval=" in str(error), (group, swaps, error)
+
+
+@pytest.mark.parametrize("experiment", choices("experiment"))
+def test_all_that_an_experiment_tunes_is_read(experiment):
+    def holds(tuned, settings):
+        if isinstance(tuned, dict):
+            return all(holds(value, settings[key]) for key, value in tuned.items())
+        return tuned == settings
+
+    file = ROOT / "conf/experiment" / f"{experiment.partition('=')[2]}.yaml"
+    assert holds(yaml.safe_load(file.read_text()).get("tuned", {}), configured(experiment).plain)
+
+
+def test_tuning_reaches_related_choices_only_and_yields_to_the_user():
+    assert configured("experiment=record2135", "ttt=lora_cached").ttt.lr == 8e-5
+    assert configured("experiment=record2135", "ttt=chunk_sgd").ttt.lr == 0.01
+    assert configured("experiment=record2135", "ttt.lr=0.5").ttt.lr == 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message"),
+    [
+        ("train", "-m +lr=0.1,0.2", "lr is not a setting, and nothing reads it"),
+        ("train", "-m +lr=0.1 ttt=none,chunk_sgd", "nothing reads it"),
+        ("train", "+mine.a=1 +mine.b=2 optim.clip=${mine.a}", "mine.b is not a setting"),
+        ("train", "+checkpoint=x", "checkpoint would have no effect on pgolf train; "),
+        ("train", "+measure=true", "a setting of pgolf plan"),
+        ("train", "data.tokenizer=", "data.tokenizer= is empty"),
+        ("train", "-m ttt=none,chunk_sgd ttt.rate=1", "Could not override 'ttt.rate'"),
+        ("eval", "checkpoint=x train.steps=5", "train.steps would have no effect on pgolf eval"),
+        ("eval", "-m checkpoint=x seed=1,2", "seed would have no effect"),
+        ("eval", "checkpoint=x model.init=uniform", "model.init would have no effect"),
+        ("eval", "checkpoint=''", "checkpoint= is empty"),
+        ("quantize", "checkpoint=x +optim=demo", "optim would have no effect"),
+        ("quantize", "checkpoint=x quant=rtn_int6 seed=3", "seed would have no effect"),
+        ("audit", "checkpoint=x +quant=waterfill", "quant would have no effect"),
+        ("import", "checkpoint=x train.ema_decay=0.5", "train.ema_decay would have no effect"),
+    ],
+)
+def test_a_setting_that_would_not_be_used_is_refused(name, overrides, message, tmp_path, arms):
+    with pytest.raises(SystemExit, match=message):
+        command(name, *overrides.split(), out=tmp_path)
+    assert not arms
+
+
+def test_an_empty_out_writes_nothing(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="out= is empty"):
+        command("eval", "-m", f"checkpoint={trained}", out="")
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_key_of_ones_own_serves_the_arms_that_read_it(tmp_path, arms):
+    (tmp_path / "conf/ttt").mkdir(parents=True)
+    (tmp_path / "conf/ttt/mine.yaml").write_text("defaults: [chunk_sgd, _self_]\nlr: ${lr}\n")
+    command("train", "--config-dir", tmp_path / "conf", "-m", "+lr=0.5", "ttt=none,mine", out=tmp_path / "sweep")
+    assert len(arms) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "key", "expected"),
+    [
+        ("eval", "-m eval=stream,stateful_overlap", "eval.lanes", [1, 1]),
+        ("audit", "-m ttt=none,slot,chunk_sgd", "ttt.lr", [None, 1, 1]),
+        ("eval", "sweep=eval_modes eval.temperature=1", "eval.lanes", [None, None, 1, 1]),
+        ("quantize", "-m quant=rtn_int6,gptq_train", "quant.calibration.sequences", [None, 1]),
+        ("train", "-m experiment=baseline9,record2135", "ttt.rank", [None, 1]),
+    ],
+)
+def test_a_swept_groups_key_reaches_the_arms_that_have_it(name, overrides, key, expected, tmp_path, monkeypatch):
+    found = []
+    for entry in ("pgolf.cli.run.run", "pgolf.cli.audit.run"):
+        monkeypatch.setattr(entry, lambda request: found.append((request.select(key), key in request.given)))
+    command(name, *overrides.split(), f"{key}=1", out=tmp_path)
+    assert found == [(value, value is not None) for value in expected]
+
+
+def test_a_key_that_waits_for_another_is_pointed_out(trained, tmp_path):
+    command("eval", f"checkpoint={trained}", "eval.max_docs=1", "model.loop_passes=2", out=tmp_path)
+    assert "model.loop_passes has no effect, since model.loop is null" in (tmp_path / "run.log").read_text("utf-8")
+
+
+def test_a_job_that_starts_beside_another_is_refused_and_leaves_no_trace(corpus, tmp_path, monkeypatch):
+    run, refusals = pipeline.run, []
+
+    def second():
+        with pytest.raises(SystemExit, match="another process is running") as refusal:
+            command("train", *SHORT, *corpus, "seed=2", out=tmp_path)
+        refusals.append(refusal)
+
+    def first(job):
+        before, thread = contents(tmp_path), threading.Thread(target=second)
+        thread.start()
+        thread.join()
+        assert contents(tmp_path) == before
+        run(job)
+
+    monkeypatch.setattr("pgolf.pipeline.job.run", first)
+    monkeypatch.setattr("hydra.core.global_hydra.GlobalHydra.is_initialized", lambda _: False)  # two in one process
+    assert command("train", *SHORT, *corpus, out=tmp_path)["finished"]
+    assert len(refusals) == 1
+    assert json.loads((tmp_path / "origin.json").read_text())["error"] is None
+
+
+def test_running_out_of_memory_names_the_setting_and_keeps_the_training(corpus, tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"lower eval\.batch, and go on .* resume="):
+        patch.setattr(Scorer, "run", exhausted)
+        command("train", *SHORT, *corpus, out=tmp_path)
+    monkeypatch.setattr("pgolf.pipeline.stages.train", exhausted)
+    command("train", f"resume={tmp_path}", "eval.batch=1", out=tmp_path)
+    assert (result_of(tmp_path)["finished"], result_of(tmp_path)["steps"]) == (True, 8)

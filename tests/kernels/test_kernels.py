@@ -1,0 +1,215 @@
+"""The kernels other than the scan against their references: on a GPU, or in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from offline_triton import compiling_for
+
+from pgolf.errors import UserError
+from pgolf.kernels.attention import choose_attention, flash, segment_attention
+from pgolf.kernels.attention.fused import fused_segment_attention
+from pgolf.kernels.loss import plain_loss
+from pgolf.kernels.loss.fused import fused_loss
+from pgolf.kernels.mlp import plain_mlp
+from pgolf.kernels.mlp.fused import fused_mlp
+from pgolf.kernels.rmsprop import rmsprop
+from pgolf.kernels.rmsprop.fused import fused_rmsprop
+from pgolf.kernels.trellis import best_path
+from pgolf.kernels.trellis.fused import fused_best_path
+from pgolf.model.documents import positions_in_documents
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+# The interpreter's bfloat16 products are wrong, so float16 stands in.
+DEVICE, HALF = ("cpu", torch.float16) if INTERPRETING else ("cuda", torch.bfloat16)
+runs_kernels = (lambda test: test) if INTERPRETING else pytest.mark.gpu
+
+
+def errors(function, reference, tensors, dtype, *settings):
+    """Relative errors of the output and of each gradient, against `reference` in float64 on the same inputs."""
+    results = []
+    for run, precision in ((function, dtype), (reference, torch.float64)):
+        leaves = [tensor.to(DEVICE, dtype).to(precision).requires_grad_() for tensor in tensors]
+        output = run(*leaves, *settings)
+        weight = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(dtype).to(output)
+        results.append([output, *torch.autograd.grad(output, leaves, weight)])
+    return torch.tensor(
+        [(ours - exact).norm().item() / exact.norm().item() for ours, exact in zip(*results, strict=True)]
+    )
+
+
+@runs_kernels
+@pytest.mark.parametrize(("vocabulary", "temperature"), [(64, 1.0), (301, 0.9), (8192, 1.0)])
+def test_fused_loss_matches_the_plain_one(vocabulary, temperature):
+    tensors = torch.randn(19, 32), 3 * torch.randn(vocabulary, 32)
+    settings = torch.randint(vocabulary, [19], device=DEVICE), 30, temperature
+    assert errors(fused_loss, plain_loss, tensors, torch.float32, *settings).max() < 1e-4
+    ours, plain = (errors(loss, plain_loss, tensors, HALF, *settings) for loss in (fused_loss, plain_loss))
+    assert (ours < plain + torch.finfo(HALF).eps / 2).all()  # it rounds once more, when it weights each token
+
+
+@runs_kernels
+def test_fused_loss_lets_a_nan_through():
+    hidden = torch.randn(2, 16, device=DEVICE)
+    hidden[1, 3] = torch.nan
+    nats = fused_loss(hidden, torch.randn(50, 16, device=DEVICE), torch.tensor([1, 2], device=DEVICE), 30, 1)
+    assert nats.isnan().tolist() == [False, True]
+
+
+@runs_kernels
+@pytest.mark.parametrize(
+    ("rows", "width", "hidden", "slope"), [(1, 32, 96, 0.5), (300, 80, 272, 0.3), (129, 128, 512, 0)]
+)
+def test_fused_mlp_is_as_accurate_as_the_plain_one(rows, width, hidden, slope):
+    x = 16 * torch.randn(
+        2, rows, width
+    )  # large, or the squares would be subnormal in float16, which bfloat16 is spared
+    tensors = x, torch.randn(hidden, width) / width**0.5, torch.randn(width, hidden) / hidden**0.5
+    ours, plain = (errors(mlp, plain_mlp, tensors, HALF, slope) for mlp in (fused_mlp, plain_mlp))
+    assert (ours < 1.5 * plain).all()
+
+
+@runs_kernels
+@pytest.mark.parametrize("copy_engine", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "span", "document"),
+    [
+        (1, 5, 16, 9, 50),
+        (150, 150, 32, 70, 50),
+        (48, 141, 64, 100, 50),
+        (500, 500, 64, 420, 1000),  # long enough for tiles that need no mask
+        (200, 331, 128, 300, 1000),
+    ],
+)
+def test_fused_segment_attention_is_as_accurate_as_the_plain_one(
+    monkeypatch, copy_engine, queries, keys, size, span, document
+):
+    monkeypatch.setattr("pgolf.kernels.attention.fused._has_copy_engine", lambda device: copy_engine)
+    tensors = [torch.randn(2, *shape, size) for shape in [(4, queries), (2, keys), (2, keys)]]
+    reach = positions_in_documents(torch.rand(2, queries, device=DEVICE) < 1 / document, keys - queries) % span
+    assert errors(fused_segment_attention, segment_attention, tensors, HALF, reach, span).max() < torch.finfo(HALF).eps
+
+
+@runs_kernels
+@pytest.mark.parametrize("span", [191, 192, 193, 257])
+def test_fused_segment_attention_in_a_span_that_slides_over_the_edges_of_tiles(span):
+    tensors = [torch.randn(1, heads, 400, 16) for heads in (2, 1, 1)]
+    reach = torch.arange(400, device=DEVICE).clamp(max=span - 1)[None]
+    assert errors(fused_segment_attention, segment_attention, tensors, HALF, reach, span).max() < torch.finfo(HALF).eps
+
+
+@runs_kernels
+def test_fused_segment_attention_after_frozen_keys():
+    earlier = torch.randn(2, 2, 2, 93, 64).to(DEVICE, HALF)
+
+    def appending(attention):
+        def attend(query, *fresh):
+            joined = [torch.cat([old.to(new), new], 2) for old, new in zip(earlier, fresh, strict=True)]
+            return attention(query, *joined, torch.full([2, 70], 99, device=DEVICE), 100, frozen=93)
+
+        return attend
+
+    tensors = [torch.randn(2, heads, 70, 64) for heads in (4, 2, 2)]
+    assert (
+        errors(appending(fused_segment_attention), appending(segment_attention), tensors, HALF).max()
+        < torch.finfo(HALF).eps
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(INTERPRETING, reason="it has no Triton kernel")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="it has no variable-length FlashAttention")
+def test_flash_attention_is_as_accurate_as_the_plain_one():
+    def attend(query, key, value, reach, span):
+        return flash.flash_attention(query, key, value, flash.segment_bounds(reach), span)
+
+    flash.activate(torch.device("cuda"))
+    tensors = [torch.randn(2, heads, 150, 64) for heads in (4, 2, 2)]
+    reach = positions_in_documents(torch.rand(2, 150, device=DEVICE) < 0.02, 0) % 70
+    assert errors(attend, segment_attention, tensors, HALF, reach, 70).max() < torch.finfo(HALF).eps
+
+
+def test_segments_end_at_documents_cuts_and_rows():
+    is_bos = torch.tensor([[0, 0, 1, 0, 0, 0, 0], [0, 1, 1, 0, 0, 0, 1]]).bool()
+    assert flash.segment_bounds(positions_in_documents(is_bos, 0) % 4).tolist() == [0, 2, 6, 7, 8, 9, 13, 14]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="it has no variable-length FlashAttention")
+def test_attention_is_flash_only_on_request(monkeypatch):
+    def chosen(name, device="cuda"):
+        return choose_attention(name, 64, torch.bfloat16, torch.device(device))
+
+    monkeypatch.setattr(flash, "has_version_3", lambda device: False)
+    assert [chosen("auto", "cpu"), chosen("auto"), chosen("flash")] == ["plain", "triton", "flash2"]
+    with pytest.raises(UserError, match="attention=flash needs a GPU"):
+        chosen("flash", "cpu")
+    monkeypatch.setattr(flash, "has_version_3", lambda device: True)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
+    with pytest.raises(UserError, match="attention=triton does without it"):
+        chosen("flash")
+    monkeypatch.setattr(flash, "activate_flash_attention_impl", (activated := []).append)
+    assert [chosen("auto"), chosen("flash"), activated] == ["triton", "flash3", ["FA3"]]
+
+
+@runs_kernels
+@pytest.mark.parametrize("update", [rmsprop, fused_rmsprop])
+def test_rmsprop_is_adamw_without_momentum(update):
+    weights = torch.randn(3, 1001, device=DEVICE)
+    squares, cast, expected = torch.zeros_like(weights), weights.to(HALF), weights.clone()
+    adam = torch.optim.AdamW([expected], 0.01, (0.0, 0.99), 1e-10, 0.5)
+    for step in (1, 2, 3):
+        gradients = torch.randn_like(cast) * (torch.rand_like(cast) < 0.7)
+        update(weights, squares, gradients, cast, 0.01, 0.99, 1 - 0.01 * 0.5, step)
+        expected.grad = gradients.float()
+        adam.step()
+    torch.testing.assert_close(weights, expected)
+    assert torch.equal(cast, weights.to(HALF))
+
+
+@runs_kernels
+@pytest.mark.parametrize("length", [1, 7, 128, 131])
+def test_fused_viterbi_finds_the_reference_path(length):
+    targets = 5 * torch.randn(2, length, device=DEVICE)
+    assert torch.equal(fused_best_path(targets), best_path(targets))
+
+
+@pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
+def test_kernels_in_the_interpreter():
+    """Triton decides on import whether it interprets, so that takes a process of its own."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+
+
+@pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
+def test_kernels_compile_for_hopper():
+    x, up, down = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(256, 512), (1536, 512), (512, 1536)])
+    with compiling_for(90) as forward:
+        y = fused_mlp(x.requires_grad_(), up, down, 0.5)
+        fused_loss(x, torch.empty(8192, 512, dtype=torch.bfloat16), torch.zeros(256, dtype=torch.int64), 30, 1)
+        fused_best_path(torch.empty(2, 300))
+        heads = x.view(1, 256, 8, 64).transpose(1, 2)
+        attended = fused_segment_attention(heads, heads[:, :4], heads[:, 4:], torch.zeros(1, 256).long(), 2048)
+    with compiling_for(90) as backward:
+        (y.sum() + attended.sum()).backward()
+    assert (len(forward), len(backward)) == (4, 3)
+    for kernels in (forward, backward):
+        assert "wgmma" in kernels["product_kernel"].asm["ptx"]
+        assert all(kernel.metadata.shared <= 227 * 1024 for kernel in kernels.values())
+
+
+@pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
+def test_the_widest_attention_suits_a_consumer_card(monkeypatch):
+    monkeypatch.setattr("pgolf.kernels.attention.fused._has_copy_engine", lambda device: False)
+    heads = torch.empty(1, 2, 256, 128, dtype=torch.bfloat16, requires_grad=True)
+    with compiling_for(86) as kernels:
+        fused_segment_attention(heads, heads, heads, torch.zeros(1, 256).long(), 2048).sum().backward()
+    assert len(kernels) == 3
+    for kernel in kernels.values():
+        assert kernel.metadata.shared <= 99 * 1024
+        assert "ld.global.b16" not in kernel.asm["ptx"]

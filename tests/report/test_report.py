@@ -1,0 +1,405 @@
+"""`pgolf report`, on run folders with made-up scores."""
+
+import base64
+import csv
+import json
+import math
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+from itertools import combinations
+from unittest import mock
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import yaml
+from markdown_it import MarkdownIt
+from tiny import command, table_of
+
+from pgolf import cli
+from pgolf.errors import require
+from pgolf.report import plots
+from pgolf.report.comparison import compare
+from pgolf.report.uncertainty import paired_differences, record_p_value
+from pgolf.rules import CAP
+from pgolf.runs.invocation import Invocation
+from pgolf.runs.logger import Logger
+from pgolf.runs.outcomes import Scored
+from pgolf.runs.reading import read_runs
+from pgolf.runs.recorder import Recorder
+from pgolf.runs.result import Result
+from pgolf.scoring.score import Band, Score
+
+SIZES = np.arange(100, 140)
+NATS_PER_BPB = math.log(2) * SIZES
+DIFFICULTY = np.resize([-0.3, 0.3], len(SIZES)) * SIZES.mean()  # nats that every model loses or gains on a document
+TARGETS = 1000
+BANDS = [Band("document", 0, 0, TARGETS, 3.0)]
+
+
+def write_results(folder, scores, size=1000, text="text", documents=None, finished=True):
+    results = Recorder(folder, Logger(), Result(val_fingerprint=text))
+    for step in (1, 2, 3):
+        results.curve({"step": step, "loss": 6 / step, "seconds": step / 10})
+    for stage, bpb in scores.items():
+        score = Score(bpb * NATS_PER_BPB + DIFFICULTY, SIZES, TARGETS, documents or len(SIZES), BANDS)
+        results.scored(stage, Scored(score, None, None if stage == "float" else size))
+    if finished:
+        results.finish()
+
+
+def write_run(folder, scores=None, given=None, config=None, error=None, **options):
+    given = given or {}
+    choices = {"quant": given.get("quant", "waterfill"), "experiment": given.get("experiment")}
+    Invocation(choices, given, error=error).save(folder)
+    (folder / "config.yaml").write_text(yaml.safe_dump({"out": str(folder), "seed": 0} | (config or {})))
+    write_results(folder, {"float": 1.2, "quantized": 1.21} if scores is None else scores, **options)
+    return folder
+
+
+def pgolf(*arguments):
+    with mock.patch.object(sys, "argv", ["pgolf", *map(str, arguments)]):
+        cli.main()
+
+
+def records(tmp_path, *folders):
+    pgolf("report", *(folders or [tmp_path]), "-o", tmp_path / "report.csv")
+    return table_of(tmp_path / "report.csv")
+
+
+def names(*folders):
+    return [row.name for comparison in compare(read_runs(folders)) for row in comparison.rows]
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.texts, self.links = [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    @property
+    def plots(self):
+        """The texts in each."""
+        pictures = (base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")) for link in self.links)
+        return [[text.strip() for text in ElementTree.fromstring(picture).itertext()] for picture in pictures]
+
+
+def test_runs_are_ranked_and_subtracted_from_the_first(tmp_path, capsys):
+    write_run(tmp_path / "2", {"float": 1.2, "quantized": 1.23}, {"quant": "rtn"}, size=CAP + 1)
+    write_run(tmp_path / "10", {"source": 1.2, "quantized": 1.205, "ttt": 1.19, "blend": 1.18}, {"quant": "gptq"})
+    best, first = records(tmp_path)
+    assert (first["run"], first["baseline"], first["marks"], first["ttt_bpb"]) == ("quant=rtn", "True", "over cap", "")
+    figures = [float(best[key]) for key in ("val_bpb", "ttt_bpb", "gap_mbpb", "difference_mbpb", "artifact_bytes")]
+    assert figures == pytest.approx([1.18, 1.19, 5, -50, 1000])
+    cells = "quant=gptq 1.20000 1.20500 1.19000 1.18000 +5.00 ± 0.00 -15.00 ± 0.00 -10.00 ± 0.00 1,000 "
+    assert cells in re.sub(" +", " ", capsys.readouterr().out)
+    best, other = records(tmp_path, tmp_path / "10", tmp_path)
+    assert (best["baseline"], float(other["difference_mbpb"])) == ("True", pytest.approx(50))
+
+
+def test_ttt_and_the_blend_are_each_shown_against_the_score_without_them(tmp_path):
+    write_run(tmp_path / "a", {"float": 1.2, "ttt": 1.19, "blend": 1.193})
+    write_run(tmp_path / "b", {"float": 1.3, "blend": 1.298})
+    write_run(tmp_path / "c", {"float": 1.2, "ttt": math.nan})
+    rows = records(tmp_path)
+    changes = [[row[key] and round(float(row[key]), 3) for key in ("by_ttt_mbpb", "by_blend_mbpb")] for row in rows]
+    assert changes == [[-10, 3], ["", -2], ["", ""]]
+
+
+def test_a_run_that_did_not_end_well_is_marked_and_never_ranked(tmp_path, capsys):
+    write_run(tmp_path / "a", {"float": 1.0}, finished=False)
+    write_run(tmp_path / "b", {"float": 1.0}, finished=False, error="out of memory")
+    write_run(tmp_path / "c", {"float": 1.0, "ttt": math.nan})
+    write_run(tmp_path / "d", {})
+    write_run(tmp_path / "e", {"float": 1.5})
+    rows = records(tmp_path)
+    assert [row["marks"] for row in rows] == ["", "unfinished", "failed", "diverged", "no score"]
+    assert [row["baseline"] for row in rows] == ["True"] + 4 * ["False"]
+    assert not any(row["difference_mbpb"] or row["val_bpb"] for row in rows[1:])
+    assert "b failed: out of memory" in capsys.readouterr().out
+
+
+def test_runs_on_different_text_are_kept_apart(tmp_path, capsys):
+    write_run(tmp_path / "a", {"float": 1.3, "quantized": 1.4}, {"seed": 1})
+    write_run(tmp_path / "b", {"float": 1.1, "quantized": 1.2}, {"seed": 2}, text="other")
+    assert [(row["run"], row["difference_mbpb"]) for row in records(tmp_path)] == [("seed=1", ""), ("seed=2", "")]
+    shown = capsys.readouterr().out
+    assert "2 different texts" in shown
+    assert "Over seeds" not in shown
+    with pytest.raises(SystemExit, match="cannot share one plot"):
+        pgolf("report", tmp_path, "-o", tmp_path / "gap.svg")
+
+
+def test_a_partial_score_is_labelled_everywhere(tmp_path, capsys):
+    for seed in (1, 2):
+        write_run(tmp_path / str(seed), {"float": 1.2, "quantized": 1.205}, {"seed": seed}, documents=99)
+    pgolf("report", tmp_path, *(f"--output={tmp_path}/r.{suffix}" for suffix in ("md", "csv", "html")))
+    texts = [capsys.readouterr().out, *((tmp_path / f"r.{suffix}").read_text() for suffix in ("md", "html", "csv"))]
+    assert all("first 40 of 99 documents" in text for text in texts)
+    assert all("Over seeds (partial)" in text for text in texts[:3])
+    gap, waterfall, _ = Page(texts[2]).plots
+    assert "quantization gap, mBPB (partial)" in gap
+    assert "change since the first stage, mBPB (partial)" in waterfall
+
+
+@pytest.mark.parametrize(
+    ("runs", "expected"),
+    [
+        pytest.param(
+            [({"quant": "a"}, {"quant": {"bits": 5}}), ({"quant": "b"}, {"quant": {"bits": 6}})],
+            ["quant=a", "quant=b"],
+            id="a file, not its keys",
+        ),
+        pytest.param(
+            [({"train.window": 8}, {"eval": {"window": 8}}), ({}, {"train": {"window": 9}, "eval": {"window": 9}})],
+            ["train.window=8", "train.window=9"],
+            id="a key, not those that follow it",
+        ),
+        pytest.param(
+            [({"quant": "a"}, {"quant": {"max_bytes": 3}}), ({"quant.max_bytes": 1}, {}), ({"quant.max_bytes": 2}, {})],
+            ["quant=a", "quant=waterfill quant.max_bytes=1", "quant=waterfill quant.max_bytes=2"],
+            id="two sweeps",
+        ),
+        pytest.param(
+            [({"checkpoint": "/runs/a/1", "seed": 5}, {}), ({"checkpoint": "/runs/b/1", "seed": 5}, {})],
+            ["checkpoint=a/1", "checkpoint=b/1"],
+            id="paths",
+        ),
+        pytest.param(
+            [({}, {"optim": {"lr": 0.1}}), ({}, {"optim": {"lr": 0.2}})],
+            ["optim.lr=0.1", "optim.lr=0.2"],
+            id="an edited file",
+        ),
+        pytest.param([({}, {"logger": {"name": "a"}}), ({}, {"logger": {"name": "b"}})], ["0", "1"], id="nothing"),
+    ],
+)
+def test_runs_are_named_by_what_differs(tmp_path, runs, expected):
+    for index, (given, config) in enumerate(runs):
+        write_run(tmp_path / str(index), given=given, config=config)
+    assert names(tmp_path) == expected
+
+
+@pytest.mark.parametrize("name", ["=1+1", "_a_ [red] :smile: <b>&lt;|*a* `c` [d](e) \\| $\\oops$"])
+def test_a_name_stays_text(tmp_path, capsys, name):
+    write_run(tmp_path / name)
+    pgolf("report", tmp_path, *(f"--output={tmp_path}/r.{suffix}" for suffix in ("md", "csv", "html")))
+    assert name in capsys.readouterr().out
+    markdown = MarkdownIt().enable("table").render((tmp_path / "r.md").read_text())
+    page = Page((tmp_path / "r.html").read_text())
+    assert name in Page(markdown).texts
+    assert name in page.texts
+    assert [name in plot for plot in page.plots] == [True, True, True]
+    assert table_of(tmp_path / "r.csv")[0]["run"] == (f"'{name}" if name.startswith("=") else name)
+
+
+def test_control_characters_in_a_name_are_spelled_out(tmp_path):
+    assert names(write_run(tmp_path / "a\x1b[2J\nb")) == [r"a\x1b[2J\nb"]
+
+
+def test_the_interval_is_that_of_paired_documents():
+    random, count = np.random.default_rng(1), 400
+    sizes = random.integers(100, 2000, count).astype(float)
+    extra = sizes * random.normal(0.01, 0.02, count)
+    [difference] = paired_differences([extra], sizes)
+    ratio = extra.sum() / sizes.sum()
+    standard_error = np.linalg.norm(extra - ratio * sizes) / sizes.sum()  # of a ratio, by the delta method
+    assert difference.mbpb == pytest.approx(1000 * ratio / math.log(2))
+    assert difference.margin == pytest.approx(1000 * 1.96 * standard_error / math.log(2), rel=0.08)
+    assert paired_differences([extra[:1]], sizes[:1])[0].margin is None
+
+
+def test_the_record_test_follows_students_distribution():
+    """With two degrees of freedom it has a closed form."""
+
+    def p(t):
+        return 0.5 - t / (2 * math.sqrt(2 + t * t))
+
+    assert record_p_value([2.989, 2.990, 2.991], [3.0]) == pytest.approx(p(0.005 / (0.001 / math.sqrt(3))))
+    assert record_p_value([2.989, 2.991], [2.999, 3.001]) == pytest.approx(p(0.005 / (0.001 * math.sqrt(2))))
+    assert record_p_value([2.9], [3.0, 3.1]) is record_p_value([2.9, 2.9], [3.0, 3.0]) is None
+
+
+def test_seeds_give_mean_deviation_and_significance(tmp_path, capsys):
+    nats_per_bpb = NATS_PER_BPB.sum() / TARGETS
+    for arm, win in (("a", 0), ("b", 0.004), ("c", 0.02)):
+        for seed in (1, 2, 3):
+            bpb = 1.2 - win / nats_per_bpb + (seed - 2) * 1e-4
+            write_run(tmp_path / f"{arm}{seed}", {"float": bpb}, {"quant": arm, "seed": seed})
+    write_run(tmp_path / "z_again", {"float": 9.0}, {"quant": "a", "seed": 1})
+    write_run(tmp_path / "z_lost", {"float": math.nan}, {"quant": "b", "seed": 4})
+    pgolf("report", tmp_path)
+    seeds = capsys.readouterr().out.partition("Over seeds")[2]
+    assert re.search(r"quant=a +3 +1.20000 +0.00010 +baseline", seeds)
+    assert re.search(r"quant=b +3 of 4 .* \+0.00400 +0.9\d +no +diverged", seeds)
+    assert re.search(r"quant=c +3 .* \+0.02000 .* yes", seeds)
+
+
+def test_crowded_labels_cover_nothing(tmp_path):
+    for index in range(13):
+        size, gap = 15_500_000 + 30_000 * index, 0.004 + 0.0001 * (index % 4)
+        write_run(tmp_path / f"a{index}", {"float": 1, "quantized": 1 + gap}, {"quant": f"recipe_{index}"}, size=size)
+    for size, gap in ((12, 0.002), (8, 0.03), (16, -0.0002)):
+        scores = {"float": 1, "quantized": 1 + gap}
+        write_run(tmp_path / f"b{size}", scores, {"quant.max_bytes": size}, size=size * 1_000_000)
+    [axes] = plots.gap_against_size(*compare(read_runs([tmp_path]))).axes
+    [curve] = [line for line in axes.lines if len(line.get_xdata()) == 3]
+    assert curve.get_xydata() == pytest.approx(np.array([(8, 30), (12, 2), (16, -0.2)]))
+    assert axes.get_ylim()[0] < -0.2
+    assert plots.CAP_MB * 1_000_000 == CAP
+    boxes = [text.get_window_extent() for text in axes.texts if text.get_text()]
+    points = axes.transData.transform([text.xy for text in axes.texts])
+    assert len(boxes) == 13
+    assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+    assert not any(box.count_contains(points) for box in boxes)
+
+
+@pytest.mark.parametrize(("gaps", "scale"), [((25, 37), "linear"), ((0, 9), "linear"), ((2, 37), "symlog")])
+def test_only_gaps_that_lie_far_apart_get_a_logarithmic_scale(tmp_path, gaps, scale):
+    for gap in gaps:
+        write_run(tmp_path / str(gap), {"float": 1, "quantized": 1 + gap / 1000}, {"seed": gap})
+    [axes] = plots.gap_against_size(*compare(read_runs([tmp_path]))).axes
+    assert axes.get_yscale() == scale
+
+
+def test_plots_keep_what_differs_in_long_names(tmp_path):
+    for rate in (1, 2):
+        write_run(tmp_path / str(rate), given={"a": "x" * 40, "rate": rate, "z": "x" * 40})
+    write_run(tmp_path / "3", given={"a": 0, "rate": 0, "z": 0}, text="another")
+    pgolf("report", tmp_path, "-o", tmp_path / "report.html")
+    first_three = Page((tmp_path / "report.html").read_text("utf-8")).plots[:3]
+    assert [{"rate=1", "rate=2"} <= set(texts) for texts in first_three] == [True] * 3
+
+
+def test_the_plot_can_be_saved_alone(tmp_path):
+    pgolf("report", write_run(tmp_path / "run"), "-o", tmp_path / "new/gap.PNG", "-o", tmp_path / "gap.svg")
+    assert (tmp_path / "new/gap.PNG").read_bytes().startswith(b"\x89PNG")
+    assert "artifact, MB" in ElementTree.parse(tmp_path / "gap.svg").getroot().itertext()
+
+
+def test_files_saved_again_give_the_same_report(tmp_path):
+    runs = write_run(tmp_path / "a"), write_run(tmp_path / "b", {"float": 1.2, "quantized": 1.25})
+    pgolf("report", *runs, "-o", tmp_path / "before.md")
+    with (runs[0] / "documents.csv").open() as file:
+        header, *rows = csv.reader(file)
+    rounded = [",".join(f'"{float(cell):.10g}"' for cell in row) for row in rows]
+    (runs[0] / "documents.csv").write_text("\n".join([",".join(header), *rounded, ",,", ""]))
+    for path in runs[0].iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    pgolf("report", *runs, "-o", tmp_path / "after.md")
+    assert (tmp_path / "after.md").read_text() == (tmp_path / "before.md").read_text()
+    with (runs[0] / "curves.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')
+    assert read_runs(runs)[0].curve()[:, 2].tolist() == [6, 3, 2]
+
+
+def reverse_rows(text):
+    header, *rows = text.splitlines()
+    return "\n".join([header, *reversed(rows)])
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("result.json", lambda text: text[:50], "cannot be read"),
+        ("result.json", lambda text: "[]", "cannot be read"),
+        ("result.json", lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2"),
+        ("result.json", lambda text: json.dumps(json.loads(text) | {"artifact_bytes": "1k"}), "artifact_bytes must"),
+        ("config.yaml", lambda text: "a: [", "cannot be read"),
+        ("config.yaml", lambda text: "", "no settings"),
+        ("origin.json", lambda text: '{"given": 3}', "given must be"),
+        ("documents.csv", lambda text: text.replace(",", ";"), "lacks 'bytes'"),
+        ("documents.csv", lambda text: text[: text.rindex("\n1")], "bytes do not add up"),
+        ("documents.csv", lambda text: re.sub(r"\.\d+", "", text), "nats do not add up"),
+        ("documents.csv", lambda text: text.replace("\n101,", "\n#N/A,"), "#N/A"),
+        ("documents.csv", reverse_rows, "sorted"),
+        ("curves.jsonl", lambda text: text[5:], "cannot be read"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, file, damage, message):
+    write_run(tmp_path / "a", {"float": 1.2})
+    path = write_run(tmp_path / "b", {"float": 1.3}) / file
+    path.write_text(damage(path.read_text()))
+    with pytest.raises(SystemExit, match=f"(?s){re.escape(str(path))}.*{message}"):
+        pgolf("report", tmp_path, "-o", tmp_path / "report.html")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere"], "nowhere is not a folder"),
+        (["empty"], "empty holds no run"),
+        (["run", "-o", "report.pdf"], "must end in one of"),
+        (["run", "-o", "run/documents.csv"], "a run's own file"),
+        (["run", "-o", "gap.png"], "no gap to plot"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    write_run(tmp_path / "run", {"float": 1.2})
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(SystemExit, match=message):
+        pgolf("report", *arguments)
+
+
+def test_a_narrow_terminal_loses_no_digit(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "40")
+    pgolf("report", write_run(tmp_path / ("long" * 20), size=CAP))
+    assert re.search(r"1.20000 +1.21000 +\+10.00 ± 0.00 +16,000,000", capsys.readouterr().out)
+
+
+@pytest.fixture
+def made_up_jobs(monkeypatch):
+    """Hydra and the command line are real. A job's gap falls with its budget, which must be 10 MB or more."""
+
+    def run(job):
+        budget = job.settings["quant"]["max_bytes"] or CAP
+        require(budget >= 10_000_000 and not (job.folder / "result.json").exists(), "it cannot be done")
+        write_results(job.folder, {"float": 1.2, "quantized": 1.2 + 110_000 / budget})
+
+    monkeypatch.setattr("pgolf.cli.run.run", run)
+
+
+def test_a_sweep_ends_with_its_report_even_if_an_arm_failed(made_up_jobs, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="it cannot be done"):
+        command("quantize", "checkpoint=a", "sweep=rate", out=tmp_path)
+    table = capsys.readouterr().out.partition("Scored on text")[2]
+    assert re.search(r"(?s)bytes=11000000 .* -1.00 .*bytes=10000000 .*baseline.*bytes=8000000 +failed", table)
+    assert "quant.max_bytes=8000000 failed: it cannot be done" in table
+    assert Invocation.read(tmp_path / "0_8000000").arm == "quant.max_bytes=8000000"
+
+
+def test_an_arm_knows_what_its_sweep_varies(made_up_jobs, tmp_path):
+    command("quantize", "checkpoint='a,b'", "sweep=quant13", "quant=sdclip", "seed=1,2", out=tmp_path)
+    origin = Invocation.read(tmp_path / "1_sdclip")
+    assert (origin.arm, origin.given["checkpoint"], origin.choices["quant"]) == ("seed=2", "a,b", "sdclip")
+    assert "model" not in origin.choices  # the checkpoint has the model, whatever the default is
+
+
+def test_a_refused_run_leaves_the_origin_of_the_one_before(made_up_jobs, tmp_path):
+    command("quantize", "checkpoint=a", out=tmp_path)
+    before = Invocation.read(tmp_path)
+    with pytest.raises(SystemExit):
+        command("quantize", "checkpoint=b", out=tmp_path)
+    assert Invocation.read(tmp_path) == before != Invocation()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [(["report", ".", "-o", "r.html"], "1.21000"), (["train", "--help"], "waterfill"), (["--help"], "report")],
+)
+def test_reports_and_help_import_neither_torch_nor_wandb(tmp_path, arguments, shown):
+    write_run(tmp_path)
+    blocked = "import sys; sys.modules.update(torch=None, wandb=None); from pgolf.cli import main; main()"
+    run = subprocess.run([sys.executable, "-c", blocked, *arguments], cwd=tmp_path, text=True, capture_output=True)
+    assert (run.returncode, run.stderr) == (0, "")
+    assert shown in run.stdout

@@ -1,0 +1,149 @@
+import json
+import shutil
+import statistics
+import struct
+from unittest import mock
+
+import pytest
+from tiny import TINY, command, result_of
+
+from pgolf.cli import report, workspace
+from pgolf.errors import UserError
+
+wandb = pytest.importorskip("wandb")
+
+GROUP = 'lr=1 <"é"> +🏌'
+
+
+def offline_run(folder):
+    """The run, its history and its summary. The file is blocks of 32 KiB, in chunks that each have a 7-byte header."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    [path] = folder.glob("wandb/offline-run-*/*.wandb")
+    content, position, pending, records = path.read_bytes(), 7, b"", []
+    while position + 7 <= len(content):
+        _, length, kind = struct.unpack_from("<IHB", content, position)
+        pending += content[position + 7 : position + 7 + length]
+        position += 7 + length
+        position += -position % 32768 if -position % 32768 < 7 else 0
+        if kind in (1, 4):
+            records.append(Record.FromString(pending))
+            pending = b""
+
+    def values(items):
+        return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+    run = next(record.run for record in records if record.HasField("run"))
+    history = [values(record.history.item) for record in records if record.HasField("history")]
+    return run, values(run.config.update), history, values(item for record in records for item in record.summary.update)
+
+
+@pytest.fixture(scope="module")
+def sweep(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep") / GROUP
+    quick = "logger=wandb", "train.steps=3", "quant=rtn_int6", "ttt=none", "eval.max_docs=2"
+    command("train", "-m", *TINY, *corpus, *quick, "seed=1,2", out=folder)
+    return folder
+
+
+def table(folder, name):
+    [path] = folder.glob(f"wandb/offline-run-*/files/media/table/{name}_*.table.json")
+    stored = json.loads(path.read_text())
+    return [dict(zip(stored["columns"], row, strict=True)) for row in stored["data"]]
+
+
+def saved_view(*arguments):
+    """What `pgolf workspace` would send to W&B."""
+    pytest.importorskip("wandb_workspaces")
+    saved = {"upsertView": {"view": {"name": "nw-abc-v", "id": "1"}}}
+    with (
+        mock.patch("wandb.login", return_value=True),
+        mock.patch("wandb.Api", return_value=mock.Mock(settings={"entity": None}, default_entity="me")),
+        mock.patch("wandb_workspaces.workspaces._api.app_url", return_value="http://127.0.0.1/"),
+        mock.patch("wandb_workspaces.workspaces._api.upsert_view2", return_value=saved) as upsert,
+    ):
+        workspace.main(list(map(str, arguments)))
+    return upsert.call_args.args[0]
+
+
+def test_each_arm_is_a_run_with_its_config_curve_and_score(sweep):
+    folders = sorted(path.parent for path in sweep.glob("*/result.json"))
+    for seed, folder in zip((1, 2), folders, strict=True):
+        run, config, history, summary = offline_run(folder)
+        assert (run.run_group, config["seed"], config["model"]["width"]) == (GROUP, seed, 32)
+        assert run.display_name == f"seed={seed}"
+        assert [point["train/step"] for point in history] == [1, 3]
+        assert summary["quantized/val_bpb"] == summary["val_bpb"] == result_of(folder)["val_bpb"]
+        assert summary["partial"] == "first 2 of 12 documents"
+
+
+def test_a_sweep_ends_with_its_tables_in_the_same_group(sweep):
+    run, _, history, _ = offline_run(sweep)
+    assert (run.run_group, run.job_type, run.project) == (GROUP, "summary", "pgolf")
+    assert {key.partition(".")[0] for point in history for key in point} >= {"arms", "seeds"}
+    scores = {f"seed={index + 1}": result_of(sweep / str(index))["val_bpb"] for index in range(2)}
+    assert [(row["run"], row["val_bpb"]) for row in table(sweep, "arms")] == sorted(scores.items(), key=lambda s: s[1])
+    [seeds] = table(sweep, "seeds")
+    assert (seeds["mean_bpb"], seeds["marks"]) == (statistics.mean(scores.values()), "partial")
+
+
+def test_a_failure_of_wandb_costs_a_sweep_only_its_tables(sweep, capsys):
+    with mock.patch("wandb.init", side_effect=ConnectionError("down")):
+        report.report([sweep / "0", sweep / "1"])
+    shown = capsys.readouterr().out
+    assert "seed=2" in shown
+    assert "\nW&B failed" in shown
+
+
+def test_only_a_logged_sweep_gets_tables(sweep, trained):
+    with mock.patch("wandb.init") as init:
+        report.report([trained])
+        report.main([str(sweep)])
+    init.assert_not_called()
+
+
+def test_the_workspace_shows_the_group_and_only_what_was_logged(sweep, tmp_path, capsys):
+    view = saved_view(shutil.copytree(sweep, tmp_path / "renamed", symlinks=True))
+    assert "127.0.0.1/me/pgolf?nw=abc" in capsys.readouterr().out
+    section = view.spec.model_dump(by_alias=True, exclude_none=True)["section"]
+    [only] = section["runSets"][0]["filters"]["filters"]
+    assert (only["key"]["name"], only["op"], only["value"]) == ("group", "=", GROUP)
+    tables, scores, training = (
+        [panel["config"] for panel in part["panels"]] for part in section["panelBankConfig"]["sections"]
+    )
+    assert ['"arms"' in json.dumps(tables[0]), '"seeds"' in json.dumps(tables[1])] == [True, True]
+    *bars, scatter, parallel = scores
+    _, _, history, summary = offline_run(sweep / "0")
+    assert [bar["metrics"] for bar in bars] == [["float/val_bpb"], ["quantized/val_bpb"]]
+    assert {scatter[axis].removeprefix("summary:") for axis in ("xAxis", "yAxis")} <= summary.keys()
+    assert [column["accessor"] for column in parallel["columns"]] == ["config:seed.value", "summary:val_bpb"]
+    assert all("(partial)" in panel["chartTitle"] for panel in scores)
+    assert len(training) == 2
+    assert {key for line in training for key in (line["xAxis"], *line["metrics"])} <= history[0].keys()
+
+
+def test_a_workspace_is_refused_with_the_reason(sweep, trained, tmp_path):
+    with pytest.raises(UserError, match="was logged to a W&B group"):
+        saved_view(trained)
+    with pytest.raises(UserError, match="wandb login"):
+        workspace.main([str(sweep)])
+    mixed = shutil.copytree(sweep, tmp_path / "mixed", symlinks=True)
+    destination = mixed / "0/wandb/destination.json"
+    destination.write_text(json.dumps(json.loads(destination.read_text()) | {"group": "other"}))
+    with pytest.raises(UserError, match="several W&B groups"):
+        saved_view(mixed)
+
+
+@pytest.mark.parametrize(("logged_in", "mode"), [(True, "online"), (False, "offline")])
+def test_the_mode_follows_the_login_and_never_prompts(trained, tmp_path, monkeypatch, logged_in, mode):
+    monkeypatch.delenv("WANDB_MODE")
+    with mock.patch("wandb.login", return_value=logged_in) as login, mock.patch("wandb.init") as init:
+        command("eval", f"checkpoint={trained}", "logger=wandb", out=tmp_path)
+    login.assert_called_with(prompt=False, verify=False)
+    assert init.call_args.kwargs["mode"] == mode
+
+
+def test_a_failure_of_wandb_ends_no_run(trained, tmp_path):
+    with mock.patch("wandb.init", side_effect=ConnectionError("down")):
+        assert command("eval", f"checkpoint={trained}", "logger=wandb", out=tmp_path)["finished"]
+    assert "W&B failed" in (tmp_path / "run.log").read_text()
