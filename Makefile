@@ -1,14 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint
+.PHONY: demo quick test lint
 
 demo: $(VENV)/installed
 	$(BIN)/python train.py
 
+quick: $(VENV)/installed
+	$(PYTEST) -m 'not slow'
+
 test: $(VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(PYTEST)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,15 +1,28 @@
+import fcntl
 import gc
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
-from tiny import TINY, command, write_corpus
+from tiny import TINY, command, corpus_in, write_corpus
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 gc.set_threshold(100_000)  # Hydra and Dynamo make objects by the million, and each collection walks all of PyTorch's
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes over about 0.3 s, and is left out of `make quick`")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "trained" in item.fixturenames:
+            item.add_marker("slow")
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -34,10 +47,31 @@ def reference():
     return Path(os.environ["PGOLF_REFERENCE_DIR"]).resolve()
 
 
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """Gives the folder of a name, which the first of xdist's workers to ask fills while the others wait."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+
+    def folder_of(name, fill):
+        folder, done = root / name, root / f"{name}.done"
+        with (root / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                fill(folder)
+                done.touch()
+        return folder
+
+    return folder_of
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_home(tmp_path_factory):
+def private_home(shared_folder):
     """No test reads the user's caches or credentials, or contacts W&B."""
-    home = tmp_path_factory.mktemp("home")
+    home = shared_folder("home", fill=lambda folder: None)
     with pytest.MonkeyPatch.context() as patch:
         for name in ("XDG_CACHE_HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
             patch.setenv(name, str(home))
@@ -49,14 +83,12 @@ def private_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def corpus(tmp_path_factory):
+def corpus(shared_folder):
     """The overrides that name a small text."""
-    return write_corpus(tmp_path_factory.mktemp("corpus"))
+    return corpus_in(shared_folder("corpus", write_corpus))
 
 
 @pytest.fixture(scope="session")
-def trained(corpus, tmp_path_factory):
+def trained(corpus, shared_folder):
     """The folder of a tiny run through every stage."""
-    folder = tmp_path_factory.mktemp("trained")
-    command("train", *TINY, *corpus, out=folder)
-    return folder
+    return shared_folder("trained", lambda folder: command("train", *TINY, *corpus, out=folder))

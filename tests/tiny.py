@@ -9,9 +9,9 @@ from unittest import mock
 
 import numpy as np
 import torch
-import torch.multiprocessing as mp
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
+from shortcuts import quick_hydra, warm_processes
 
 from pgolf.cli import run_command
 from pgolf.cli.request import Request
@@ -42,17 +42,20 @@ def write_jsonl(path, texts):
 
 
 def write_corpus(folder):
-    train, val = (
-        write_jsonl(folder / "train.jsonl", documents()[12:]),
-        write_jsonl(folder / "val.jsonl", documents()[:12]),
-    )
-    return ["data=text", f"data.train={train}", f"data.val={val}"]
+    write_jsonl(folder / "train.jsonl", documents()[12:])
+    write_jsonl(folder / "val.jsonl", documents()[:12])
+    return corpus_in(folder)
+
+
+def corpus_in(folder):
+    return ["data=text", f"data.train={folder / 'train.jsonl'}", f"data.val={folder / 'val.jsonl'}"]
 
 
 def command(name, *overrides, out):
     """Run a command as the command line would, in this process. Returns result.json, if there is one."""
     quiet = [] if name == "import" or any(str(o).startswith("logger") for o in overrides) else ["logger=none"]
-    with mock.patch.object(sys, "argv", ["pgolf", *map(str, overrides), *quiet, f"out='{out}'"]):
+    arguments = ["pgolf", *map(str, overrides), *quiet, f"out='{out}'"]
+    with mock.patch.object(sys, "argv", arguments), quick_hydra(), warm_processes():
         run_command(name)
     return result_of(out) if (out / "result.json").exists() else None
 
@@ -69,7 +72,7 @@ def table_of(path):
 @functools.cache
 def configured(*overrides):
     """The components of `pgolf train` with these overrides."""
-    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"), quick_hydra():
         settings = OmegaConf.to_container(compose("train", ["out=.", *overrides]))
     return Request("train", settings, [], None, []).config()
 
@@ -101,9 +104,7 @@ def stream_of(tokens, folder):
 
 def on_ranks(count, work, folder):
     """What `work`, a module's function, returns on each of `count` CPU ranks."""
-    # Forks of one server that has done the imports start seconds sooner. Tests of `nproc=` spawn as users do.
-    mp.set_forkserver_preload(["torch._dynamo", "pgolf.pipeline.job"])
-    with mock.patch.object(mp, "spawn", functools.partial(mp.start_processes, start_method="forkserver")):
+    with warm_processes():
         ranks.launch(functools.partial(_save, work, folder), count, cuda=False)
     return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(count)]
 
