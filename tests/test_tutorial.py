@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
+from shortcuts import quick_hydra
 from tiny import TINY, result_of
 
 from pgolf.cli import main
@@ -55,6 +56,7 @@ def test_the_tutorial_goes_from_an_idea_to_a_record(corpus, tmp_path, monkeypatc
         "train": [*TINY, *corpus, "train.steps=4", "logger=none"],
         "quantize": ["device=cpu", "logger=none"],
         "eval": ["device=cpu", "logger=none"],
+        "submit": ["--audit", "eval.max_docs=3"],
     }
     blocks = [token.content for token in tokens_of(ROOT / "docs/tutorial.md") if token.info == "bash"]
     monkeypatch.chdir(tmp_path)
@@ -62,7 +64,8 @@ def test_the_tutorial_goes_from_an_idea_to_a_record(corpus, tmp_path, monkeypatc
         program, name, *arguments = shlex.split(line)
         assert program == "pgolf"
         monkeypatch.setattr(sys, "argv", [program, name, *arguments, *shrinking.get(name, [])])
-        main()
+        with quick_hydra():
+            main()
 
     runs = Path("runs")
     assert [stage["name"] for stage in result_of(runs / "first")["stages"]] == ["float", "quantized", "ttt"]
