@@ -1,13 +1,16 @@
-"""What makes a command cheap inside a test. Tests that start a script or the `pgolf` command do without."""
+"""What makes a command cheap inside a test. Tests that use `subprocess` start pgolf as users do, without any of it."""
 
+import copy
 import functools
 import io
 import multiprocessing
 import os
 import pickle
 import re
+import runpy
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from multiprocessing.context import ForkServerContext, ForkServerProcess
 from multiprocessing.reduction import DupFd
 from pathlib import Path
@@ -15,23 +18,59 @@ from unittest import mock
 
 import omegaconf.base
 import torch
+from hydra._internal import config_loader_impl
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.defaults_list import Overrides, create_defaults_list
 from hydra._internal.hydra import Hydra
 from omegaconf import OmegaConf
 
+from pgolf.formats.registry import ROOT
+
 _load, _get_mode = OmegaConf.load, Hydra.get_mode
+_list_defaults, _merge_defaults = create_defaults_list, ConfigLoaderImpl._compose_config_from_defaults_list
 _parse_interpolation = functools.cache(omegaconf.base.parse)
 _MAY_SET_THE_MODE = re.compile(r"[+~]*(sweep|hydra)|-")  # nothing in conf/ sets it; a user's --config-dir may
+_listed, _merged = {}, {}
 
 
 @contextmanager
 def quick_hydra():
-    """Parse each text once, and compose once where Hydra would first compose only to learn that this is no sweep."""
+    """Parse each text once, and merge each set of shipped choices once. Overrides of values are applied every time."""
     with (
         mock.patch.object(OmegaConf, "load", _load_once),
         mock.patch.object(omegaconf.base, "parse", _parse_interpolation),
         mock.patch.object(Hydra, "get_mode", _mode),
+        mock.patch.object(config_loader_impl, "create_defaults_list", _list_defaults_once),
+        mock.patch.object(ConfigLoaderImpl, "_compose_config_from_defaults_list", _merge_defaults_once),
+        mock.patch.object(ConfigRepository, "__deepcopy__", lambda repo, _: copy.copy(repo), create=True),
     ):
         yield
+
+
+def _is_shipped(repo):
+    """A test's own folder of configs may change between two commands."""
+    return all(Path(source.path) == ROOT / "conf" for source in repo.get_sources() if source.scheme() == "file")
+
+
+def _list_defaults_once(repo, config_name, overrides_list, **options):
+    if not _is_shipped(repo):
+        return _list_defaults(repo, config_name, overrides_list, **options)
+    values = Overrides(repo, overrides_list).config_overrides
+    choices = [override for override in overrides_list if override not in values]
+    key = repr((config_name, [choice.input_line for choice in choices], options))
+    if key not in _listed:
+        _listed[key] = _list_defaults(repo, config_name, choices, **options)
+    return replace(_listed[key], config_overrides=values)
+
+
+def _merge_defaults_once(loader, defaults, repo):
+    if not _is_shipped(repo):
+        return _merge_defaults(loader, defaults, repo)
+    key = tuple((default.config_path, default.package) for default in defaults)
+    if key not in _merged:
+        _merged[key] = pickle.dumps(_merge_defaults(loader, defaults, repo))
+    return pickle.loads(_merged[key])
 
 
 def _load_once(file):
@@ -46,6 +85,7 @@ def _parsed(text):
 
 
 def _mode(hydra, config_name, overrides):
+    """Hydra composes the whole config once more, only to learn whether this is a sweep."""
     if any(map(_MAY_SET_THE_MODE.match, sys.argv[1:])):
         return _get_mode(hydra, config_name, overrides)
     return None
@@ -59,11 +99,36 @@ def warm_processes():
         yield
 
 
+@contextmanager
+def running(script, *arguments, output):
+    """A warm process that runs `script` and prints to the descriptor `output`, which is closed here."""
+    with warm_processes():
+        process = _WarmProcess(target=_run_script, args=([str(script), *map(str, arguments)],))
+        process.output = output
+        process.start()
+    os.close(output)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+def _run_script(arguments):
+    sys.argv = arguments
+    sys.stdout = os.fdopen(1, "w", buffering=1, encoding="utf-8", closefd=False)
+    with quick_hydra():
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
 class _WarmProcess(ForkServerProcess):
     """As a spawned process would, it has the environment and output of its parent, not those of the server."""
 
+    output = None
+
     def __getstate__(self):
-        return vars(self) | {"environment": dict(os.environ), "outputs": {1: DupFd(1), 2: DupFd(2)}}
+        outputs = {1: DupFd(1), 2: DupFd(2)} if self.output is None else dict.fromkeys((1, 2), DupFd(self.output))
+        return vars(self) | {"environment": dict(os.environ), "outputs": outputs}
 
     def run(self):
         os.environ.clear()

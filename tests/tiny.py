@@ -53,11 +53,18 @@ def corpus_in(folder):
 
 def command(name, *overrides, out):
     """Run a command as the command line would, in this process. Returns result.json, if there is one."""
-    quiet = [] if name == "import" or any(str(o).startswith("logger") for o in overrides) else ["logger=none"]
+    quiet = [] if name in ("import", "data") or any(str(o).startswith("logger") for o in overrides) else ["logger=none"]
     arguments = ["pgolf", *map(str, overrides), *quiet, f"out='{out}'"]
     with mock.patch.object(sys, "argv", arguments), quick_hydra(), warm_processes():
         run_command(name)
     return result_of(out) if (out / "result.json").exists() else None
+
+
+def prepare(*overrides, out):
+    """Run `pgolf data`. Returns stats.json."""
+    command("data", *overrides, out=out)
+    [stats] = out.glob("**/stats.json")
+    return json.loads(stats.read_text())
 
 
 def result_of(folder):

@@ -5,15 +5,15 @@ import math
 import os
 import pty
 import shutil
-import subprocess
-import sys
 from collections import Counter
 from functools import partial
+from itertools import takewhile
 
 import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
+from shortcuts import running
 from tiny import TINY, command, configured, documents, result_of, table_of, write_jsonl
 
 import pgolf
@@ -30,13 +30,8 @@ def scores(result):
     return {stage["name"]: stage["val_bpb"] for stage in result["stages"]}
 
 
-def script(name, *arguments, **options):
-    return subprocess.run(
-        [sys.executable, ROOT / name, *map(str, arguments)], text=True, capture_output=True, **options
-    )
-
-
 @pytest.mark.parametrize("choice", CHOICES)
+@pytest.mark.slow
 def test_every_shipped_choice_builds(choice):
     group, name = choice.split("=")
     assert group == "experiment" or (configured(choice).plain.get(group) in (None, {})) == (name == "none")
@@ -69,6 +64,7 @@ def test_a_run_leaves_what_it_promises(trained):
     assert "| quantized |" in (trained / "run.log").read_text()
 
 
+@pytest.mark.slow
 def test_the_demo_beats_a_unigram_model(tmp_path):
     """A third of its steps are enough for that."""
     result = command("train", "train.steps=40", "quant=none", "ttt=none", "eval=windows", "device=cpu", out=tmp_path)
@@ -137,7 +133,7 @@ def test_diverged_training_at_test_time_is_reported_as_such(trained, tmp_path):
         ("+train.step=3", "train: .*'step'"),
         ("+sed=3", "sed is not a setting"),
         ("quant=int7", "(?s)quant/int7.*int6_int8embed"),
-        ("train.steps=many", "train: steps must be a whole number"),
+        ("train.steps=many", "train: steps must be a valid integer"),
         ("model.mixers.M.groups=0", "model.mixers.M: groups must be"),
         ("model.mixers.A.heads=6", "width=32 must be a multiple"),
         ("model.layers=MXA", "may only use M, A"),
@@ -152,17 +148,18 @@ def test_diverged_training_at_test_time_is_reported_as_such(trained, tmp_path):
         ("nproc=0", "nproc must be"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_named_before_any_training(corpus, tmp_path, override, message):
     with pytest.raises(SystemExit, match=message):
         command("train", *TINY, *corpus, override, out=tmp_path)
     assert not (tmp_path / "curves.jsonl").exists()
 
 
-def test_a_mistake_on_several_ranks_shows_no_traceback(corpus, tmp_path):
-    run = script("train.py", *TINY, *corpus, "data.field=body", "nproc=2", f"out={tmp_path}")
-    assert run.returncode == 1
-    assert "line 1: no field 'body'" in run.stderr
-    assert "Traceback" not in run.stderr + run.stdout
+@pytest.mark.slow
+def test_a_mistake_on_several_ranks_shows_no_traceback(corpus, tmp_path, capfd):
+    with pytest.raises(SystemExit, match="line 1: no field 'body'"):
+        command("train", *TINY, *corpus, "data.field=body", "nproc=2", out=tmp_path)
+    assert "Traceback" not in "".join(capfd.readouterr())
 
 
 def test_no_run_overwrites_another(trained):
@@ -178,6 +175,7 @@ def test_two_ranks_run_every_stage_as_one_does(trained, corpus, tmp_path):
     assert scores(result) == pytest.approx(scores(result_of(trained)), abs=5e-3)
 
 
+@pytest.mark.slow
 def test_training_text_calibrates_in_the_process_that_compiled(corpus, tmp_path, monkeypatch):
     if not torch.cuda.is_available():  # Inductor would need a C++ compiler
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
@@ -209,6 +207,7 @@ def test_ttt15_is_one_command_with_one_score_to_compare_against(trained, tmp_pat
 
 
 @pytest.mark.parametrize("sweep", sorted(file.stem for file in (ROOT / "multirun_sweeps").glob("*.yaml")))
+@pytest.mark.slow
 def test_every_arm_of_every_sweep_builds(sweep, tmp_path, monkeypatch):
     arms = []
     monkeypatch.setattr("pgolf.pipeline.job.run", lambda job: arms.append(job.config))
@@ -225,16 +224,17 @@ def test_a_failed_arm_costs_no_other(trained, tmp_path):
     assert 29_970 <= result_of(tmp_path / "1_30000")["artifact_bytes"] <= 30_000
 
 
-def test_a_terminal_gets_a_bar_and_a_log_gets_lines(trained, tmp_path):
-    arguments = [f"checkpoint={trained}", "logger=none"]
-    assert "\x1b" not in script("eval.py", *arguments, f"out={tmp_path}/a", check=True).stdout
-    ours, theirs = pty.openpty()
-    run = [sys.executable, ROOT / "eval.py", *arguments, f"out={tmp_path}/b"]
-    with subprocess.Popen(run, stdout=theirs, env=os.environ | {"TERM": "xterm", "PYTHONUTF8": "1"}):
-        shown = b""
-        while b"Results are in" not in shown:
-            shown += os.read(ours, 4096)
-    assert "━".encode() in shown
+def test_a_terminal_gets_a_bar_and_a_log_gets_lines(trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    shown = {}
+    for name, (ours, theirs) in {"log": os.pipe(), "terminal": pty.openpty()}.items():
+        arguments = f"checkpoint={trained}", "logger=none", f"out={tmp_path / name}"
+        with running(ROOT / "eval.py", *arguments, output=theirs) as run, os.fdopen(ours, "rb") as lines:
+            shown[name] = b"".join(takewhile(lambda line: b"Results are in" not in line, lines))
+            run.join()
+            assert run.exitcode == 0
+    assert b"\x1b" not in shown["log"]
+    assert "━".encode() in shown["terminal"]
 
 
 def test_the_python_interface(trained, tmp_path):
@@ -247,6 +247,7 @@ def test_the_python_interface(trained, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".pt"])
+@pytest.mark.slow
 def test_the_imported_reference_checkpoint_gets_its_score(reference, tmp_path, suffix):
     weights = reference / "reference/hybrid7_600steps.safetensors"
     data = [f"data.tokenizer={reference}/reference/fineweb_8192_bpe.model", f"data.val={reference}/corpus/val.jsonl.xz"]

@@ -34,6 +34,7 @@ def assert_two_ranks_matched(folder, alone):
     assert (result["ranks"], result["val_bpb"]) == (2, pytest.approx(result_of(alone)["val_bpb"], abs=1e-3))
 
 
+@pytest.mark.slow
 def test_a_sweep_run_again_skips_what_finished_and_resumes_what_stopped(corpus, alone, tmp_path, capsys):
     sweep = ["-m", *SHORT, *corpus, "train.steps=3,8,4"]
     stop(sweep, tmp_path, step=5)
@@ -55,6 +56,7 @@ def test_a_sweep_run_again_skips_what_finished_and_resumes_what_stopped(corpus, 
     assert contents(tmp_path / "0") == finished
 
 
+@pytest.mark.slow
 def test_sigterm_saves_two_ranks_in_a_sweep_and_one_rank_goes_on(corpus, tmp_path):
     """The arms differ in nothing that matters, so the second shows what the first should come to."""
     sweep = ["-m", *SHORT, *corpus, "train.steps=25", "train.save_seconds=null,1000", "logger=none"]
@@ -72,6 +74,7 @@ def test_sigterm_saves_two_ranks_in_a_sweep_and_one_rank_goes_on(corpus, tmp_pat
     assert resumed["val_bpb"] == pytest.approx(whole["val_bpb"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_arms_side_by_side_outlive_one_that_fails(corpus, alone, tmp_path, capsys):
     with pytest.raises(SystemExit, match=MISTAKE):
         command("train", "-m", *SHORT, *corpus, f"{UNEVEN},256,512", "parallel=2", out=tmp_path)
@@ -114,6 +117,7 @@ def test_ways_to_launch_that_do_not_combine_are_refused(tmp_path, monkeypatch, o
         command("train", *overrides, *SHORT, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_ranks_of_torchrun_agree_on_one_folder(corpus, alone, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -123,6 +127,7 @@ def test_ranks_of_torchrun_agree_on_one_folder(corpus, alone, tmp_path):
     assert_two_ranks_matched(folder, alone)
 
 
+@pytest.mark.slow
 def test_the_tasks_of_a_submitit_job_are_its_ranks(corpus, alone, tmp_path, capsys):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     launcher = ["hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2"]

@@ -35,6 +35,7 @@ def run(*arguments, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_a_sweep_from_its_own_files(installed, corpus, tmp_path):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(installed)}}
     root = run(sys.executable, "-c", "from pgolf.formats.registry import ROOT; print(ROOT)", **outside)
@@ -46,6 +47,7 @@ def test_the_wheel_runs_a_sweep_from_its_own_files(installed, corpus, tmp_path):
     assert all(f"{score:.5f}" in report.rpartition("Scored on")[2] for score in scores)
 
 
+@pytest.mark.slow
 def test_the_manuals_mixer_survives_checkpoint_and_artifact(corpus, tmp_path, monkeypatch):
     for name, content in re.findall(r"`([\w/.]+)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

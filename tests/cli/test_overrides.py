@@ -31,6 +31,7 @@ def arms(monkeypatch):
 
 
 @pytest.mark.parametrize("experiment", choices("experiment"))
+@pytest.mark.slow
 def test_any_group_can_be_swapped_under_an_experiment(experiment):
     """Or it is refused, because the learner cannot work with that context.
 
@@ -48,6 +49,7 @@ def test_any_group_can_be_swapped_under_an_experiment(experiment):
 
 
 @pytest.mark.parametrize("experiment", choices("experiment"))
+@pytest.mark.slow
 def test_all_that_an_experiment_tunes_is_read(experiment):
     def holds(tuned, settings):
         if isinstance(tuned, dict):
@@ -97,6 +99,7 @@ def test_an_empty_out_writes_nothing(trained, tmp_path, monkeypatch):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_key_of_ones_own_serves_the_arms_that_read_it(tmp_path, arms):
     (tmp_path / "conf/ttt").mkdir(parents=True)
     (tmp_path / "conf/ttt/mine.yaml").write_text("defaults: [chunk_sgd, _self_]\nlr: ${lr}\n")
@@ -114,6 +117,7 @@ def test_a_key_of_ones_own_serves_the_arms_that_read_it(tmp_path, arms):
         ("train", "-m experiment=baseline9,record2135", "ttt.rank", [None, 1]),
     ],
 )
+@pytest.mark.slow
 def test_a_swept_groups_key_reaches_the_arms_that_have_it(name, overrides, key, expected, tmp_path, monkeypatch):
     found = []
     for entry in ("pgolf.cli.run.run", "pgolf.cli.audit.run"):
@@ -127,6 +131,7 @@ def test_a_key_that_waits_for_another_is_pointed_out(trained, tmp_path):
     assert "model.loop_passes has no effect, since model.loop is null" in (tmp_path / "run.log").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_job_that_starts_beside_another_is_refused_and_leaves_no_trace(corpus, tmp_path, monkeypatch):
     run, refusals = pipeline.run, []
 
@@ -149,6 +154,7 @@ def test_a_job_that_starts_beside_another_is_refused_and_leaves_no_trace(corpus,
     assert json.loads((tmp_path / "origin.json").read_text())["error"] is None
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_setting_and_keeps_the_training(corpus, tmp_path, monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import sys
 import tracemalloc
 from unittest import mock
 
@@ -10,16 +9,9 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import sentencepiece
-from tiny import TINY, command, documents, write_jsonl
+from tiny import TINY, command, documents, prepare, write_jsonl
 
-from pgolf.cli import data, run_command
-
-
-def prepare(*overrides, out):
-    with mock.patch.object(sys, "argv", ["pgolf", *overrides, f"out='{out}'"]):
-        run_command("data")
-    [stats] = out.glob("**/stats.json")
-    return json.loads(stats.read_text())
+from pgolf.cli import data
 
 
 def written(out):
@@ -58,6 +50,7 @@ def test_the_layout_and_the_figures_are_the_challenges(prepared):
     assert stats["overlap"] == []
 
 
+@pytest.mark.slow
 def test_four_workers_reading_parquet_write_the_same_files(prepared, tmp_path, monkeypatch):
     monkeypatch.setattr("pgolf.data.tokenizer._BATCH_CHARACTERS", 1000)
     for split, texts in (("val", documents()[:12]), ("train", documents()[12:])):
@@ -67,6 +60,7 @@ def test_four_workers_reading_parquet_write_the_same_files(prepared, tmp_path, m
     assert written(tmp_path / "out") == written(prepared)
 
 
+@pytest.mark.slow
 def test_validation_does_not_shape_the_tokenizer_and_overlap_is_found(prepared, corpus, tmp_path, capsys):
     val = write_jsonl(tmp_path / "val.jsonl", ["zq " * 5000, documents()[40].replace(" ", "  "), documents()[40][:99]])
     stats = prepare(*corpus, f"data.val={val}", "vocab_size=400", "shard_tokens=100", out=tmp_path / "out")
@@ -76,6 +70,7 @@ def test_validation_does_not_shape_the_tokenizer_and_overlap_is_found(prepared, 
     assert "1 of 3 validation documents are in training (numbers 2)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_printed_overrides_train_on_caseops_shards_as_on_their_text(corpus, tmp_path, capsys):
     out = tmp_path / "my data, [1]"
     with mock.patch("pgolf.data.shards._BLOCK_TOKENS", 700):
@@ -89,6 +84,7 @@ def test_the_printed_overrides_train_on_caseops_shards_as_on_their_text(corpus, 
     assert prepare(*printed, out=tmp_path / "counted") == stats
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_the_corpus(prepared, corpus, tmp_path, monkeypatch):
     """Of Python and NumPy, with buffers scaled down to the text."""
     monkeypatch.setattr("pgolf.data.tokenizer._BATCH_CHARACTERS", 5000)

@@ -2,15 +2,21 @@
 
 import hashlib
 import json
+import runpy
 import shutil
+from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
-from pgolf.commands import report, submit
+import yaml
 from tiny import command, result_of
 
 import pgolf
+from pgolf.cli import report, submit
+from pgolf.legacy import MOVED
+from pgolf.scoring.blends import Blend
+from pgolf.scoring.learner import Adaptation
 from pgolf.submission.components import Registry
 from pgolf.submission.seeds import read_seeds
 
@@ -61,6 +67,7 @@ def test_a_file_opens_with_the_same_weights_and_score(file):
 @pytest.mark.parametrize(
     ("run", "stages"), [("runs/finished", 4), ("runs/looped", 2), ("runs/plugin", 2), ("runs/sweep/0", 2)]
 )
+@pytest.mark.slow
 def test_a_run_that_died_after_training_goes_on_to_the_same_scores(run, stages):
     """So its settings and its `inputs` are still recognised, and quantizing, TTT and blends still mean the same."""
     before = result_of(Path(run))
@@ -72,6 +79,7 @@ def test_a_run_that_died_after_training_goes_on_to_the_same_scores(run, stages):
     assert list(scores(after).values())[:stages] == pytest.approx(list(scores(before).values())[:stages], rel=ROUNDING)
 
 
+@pytest.mark.slow
 def test_lora_within_the_segment_gives_the_score_that_it_gave():
     """The run's own context is 48, of which attention then saw only model.segment's 24. It now sees all of it."""
     settings = [text for text in overrides_of("runs/looped") if text.startswith(("ttt", "eval", "device"))]
@@ -80,12 +88,14 @@ def test_lora_within_the_segment_gives_the_score_that_it_gave():
     assert result["val_bpb"] == pytest.approx(EXPECTED["looped_run_with_lora_in_a_context_of_24"], rel=ROUNDING)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_scores_of_one_that_never_stopped():
     result = command("train", "resume=runs/stopped", out=Path("runs/stopped"))
     assert (result["resumed_at"], result["steps"]) == (6, 12)
     assert scores(result) == pytest.approx(EXPECTED["stopped_run_in_one_go"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sweep_gains_an_arm_and_keeps_those_that_it_has():
     before = {file: file.read_bytes() for file in Path("runs/sweep").glob("[01]/result.json")}
     shared = [text for text in overrides_of("runs/sweep/0") if not text.startswith("seed=")]
@@ -94,6 +104,7 @@ def test_a_sweep_gains_an_arm_and_keeps_those_that_it_has():
     assert result_of(Path("runs/sweep/2"))["finished"]
 
 
+@pytest.mark.slow
 def test_the_runs_are_reported():
     report.main(["runs", "-o", "report.md"])
     page = Path("report.md").read_text("utf-8")
@@ -101,12 +112,14 @@ def test_the_runs_are_reported():
     assert "unfinished" in page
 
 
+@pytest.mark.slow
 def test_a_run_is_quantized_again_as_it_was_then():
     recipe = "quant=rtn_int6", "quant.scale_floor=false", "quant.coder=ans", "device=cpu"
     result = command("quantize", "checkpoint=runs/finished", *text_of("runs/finished"), *recipe, out=Path("again"))
     assert result["val_bpb"] == pytest.approx(EXPECTED["files"]["artifacts/grid_ans.pgolf"]["bpb"], rel=ROUNDING)
 
 
+@pytest.mark.slow
 def test_the_runs_are_submitted():
     submit.main(["runs/sweep", "-o", "record", *(f"--audit={override}" for override in text_of("runs/sweep/0"))])
     seeds = json.loads(Path("record/submission.json").read_text())["seeds"]
@@ -116,6 +129,7 @@ def test_the_runs_are_submitted():
         assert seed.final.val_bpb == result_of(run)["val_bpb"]
 
 
+@pytest.mark.slow
 def test_the_first_manuals_plug_in_trains_as_it_did():
     result = command("train", PLUG_INS, *overrides_of("runs/plugin"), out=Path("again"))
     assert scores(result) == pytest.approx(scores(result_of(Path("runs/plugin"))), rel=1e-4)
@@ -123,3 +137,38 @@ def test_the_first_manuals_plug_in_trains_as_it_did():
 
 def test_every_name_of_the_first_manual_and_configs_is_still_there():
     assert [name for name in EXPECTED["names"] if not callable(resolve_name(name))] == []
+
+
+@pytest.mark.parametrize(("old", "new"), MOVED.items())
+def test_an_old_import_path_gives_the_same_objects(old, new):
+    public = {name: value for name, value in vars(import_module(new)).items() if not name.startswith("_")}
+    assert public
+    assert all(getattr(import_module(old), name) is value for name, value in public.items())
+
+
+def test_the_ranks_keep_their_old_names():
+    from pgolf.ranks import add_up, count, from_first
+
+    assert (count(), add_up(3), from_first(lambda: "work")) == (1, 3, "work")
+
+
+def test_plug_ins_written_against_the_first_release_build(reference):
+    cases = reference / "cases/audit"
+    files = list(cases.glob("conf/*/*.yaml"))
+    assert len(files) == 3
+    for file in files:
+        settings = yaml.safe_load(file.read_text())
+        module, name = settings.pop("_target_").split(".")
+        plug_in = runpy.run_path(str(cases / f"{module}.py"))[name](**settings)
+        assert isinstance(plug_in, {"ttt": Adaptation, "blend": Blend}[file.parent.name])
+
+
+@pytest.mark.slow
+def test_a_users_config_may_name_a_class_by_its_old_path():
+    Path("plugin/conf/ttt").mkdir()
+    old = "_target_: pgolf.scoring.chunk_training.ChunkTraining"
+    Path("plugin/conf/ttt/mine.yaml").write_text(f"defaults: [chunk_sgd, _self_]\n{old}\n")
+    shared = PLUG_INS, "checkpoint=runs/finished", text_of("runs/finished")[1], "ttt.windows=2", "device=cpu"
+    mine, shipped = (scores(command("eval", *shared, f"ttt={name}", out=Path(name))) for name in ("mine", "chunk_sgd"))
+    assert mine == shipped
+    assert mine["ttt"] != mine["quantized"]

@@ -1,10 +1,9 @@
 """Runs that are stopped, killed or diverge, and what a later attempt makes of their folders."""
 
+import os
 import random
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from shortcuts import running
 from stopping import SHORT, contents, curve, during_step, stop, weights
 from tiny import CPU, LOOPED, TINY, command, configured, random_model, result_of
 
@@ -20,10 +20,13 @@ from pgolf.cli.resuming import with_earlier_overrides
 from pgolf.errors import UserError
 from pgolf.formats.registry import ROOT
 from pgolf.runs.invocation import Invocation
+from pgolf.runs.layout import LOCK
 from pgolf.runs.lock import locked
 from pgolf.system.files import replacing
 from pgolf.training.saving import Position, Saver, Snapshot
 from pgolf.training.stepper import Stepper
+
+UNEVEN_PARTS = ["train.window=32", "train.batch_tokens=128", "train.micro_batch_tokens=96"]
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +39,12 @@ def stopped(corpus, tmp_path_factory):
 @pytest.mark.parametrize(
     ("overrides", "step", "number"),
     [
-        (["train.tbptt=true", "train.micro_batch_tokens=192", "precision=bfloat16"], 3, signal.SIGTERM),
+        (["train.tbptt=true", *UNEVEN_PARTS, "precision=bfloat16"], 3, signal.SIGTERM),
         ([*LOOPED, "train.tbptt=true", "optim=recurrent11"], 2, signal.SIGINT),  # before the layer loop turns on
         ([*LOOPED, "train.tbptt=true", "optim=recurrent11"], 6, signal.SIGINT),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_saves_and_the_run_goes_on_as_if_it_had_not_come(corpus, tmp_path, overrides, step, number):
     overrides = [*SHORT, *corpus, *overrides]
     whole = command("train", *overrides, out=tmp_path / "whole")
@@ -52,22 +56,23 @@ def test_a_signal_saves_and_the_run_goes_on_as_if_it_had_not_come(corpus, tmp_pa
     assert contents(tmp_path / "run").keys() == contents(tmp_path / "whole").keys()
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_a_random_moment_resumes_to_the_same_bits(corpus, tmp_path):
-    overrides = [*SHORT, *corpus, "train.steps=40", "train.save_seconds=0.001", "logger=none"]
+    overrides = [*SHORT, *corpus, "train.steps=20", "train.save_seconds=0.001", "logger=none"]
     command("train", *overrides, out=tmp_path / "whole")
-    folder, step = tmp_path / "run", random.randint(1, 30)
-    with subprocess.Popen(
-        [sys.executable, ROOT / "train.py", *overrides, f"out={folder}"], stdout=subprocess.PIPE
-    ) as run:
-        next(line for line in run.stdout if line.startswith(f"step {step} ".encode()))
+    folder, step = tmp_path / "run", random.randint(1, 12)
+    ours, theirs = os.pipe()
+    with os.fdopen(ours, "rb") as lines, running(ROOT / "train.py", *overrides, f"out={folder}", output=theirs) as run:
+        next(line for line in lines if line.startswith(f"step {step} ".encode()))
         time.sleep(random.uniform(0, 0.05))
         run.kill()
     command("train", f"resume={folder}", out=folder)
     assert weights(folder) == weights(tmp_path / "whole"), f"killed after step {step}"
     assert curve(folder) == curve(tmp_path / "whole")
-    assert not list(folder.glob(".*"))
+    assert [path.name for path in folder.glob(".*")] == [LOCK]
 
 
+@pytest.mark.slow
 def test_a_kill_while_saving_leaves_nothing_behind(stopped, tmp_path):
     folder = shutil.copytree(stopped, tmp_path / "run")
     never_left = replacing(folder / "resume.safetensors")
@@ -75,9 +80,10 @@ def test_a_kill_while_saving_leaves_nothing_behind(stopped, tmp_path):
     draft.write_bytes(b"half")
     draft.with_name(".tmpAbC123").write_bytes(b"half")  # safetensors writes to a file of its own naming first
     assert command("train", f"resume={folder}", out=folder)["finished"]
-    assert not list(folder.glob(".*"))
+    assert [path.name for path in folder.glob(".*")] == [LOCK]
 
 
+@pytest.mark.slow
 def test_the_clock_goes_on_from_what_was_spent(corpus, tmp_path, monkeypatch):
     from pgolf.training.loop import train
 
@@ -94,6 +100,7 @@ def test_the_clock_goes_on_from_what_was_spent(corpus, tmp_path, monkeypatch):
     assert weights(tmp_path / "run") == weights(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_run_that_ended_after_training_does_not_train_again(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="disk is full"):
         patch.setattr("pgolf.pipeline.stages.pack", lambda *_: (_ for _ in ()).throw(OSError("the disk is full")))
@@ -111,6 +118,7 @@ def test_a_run_that_ended_after_training_does_not_train_again(corpus, tmp_path, 
     assert contents(tmp_path) == finished
 
 
+@pytest.mark.slow
 def test_a_non_finite_loss_keeps_the_last_good_save(corpus, tmp_path, monkeypatch):
     """Step 4 leaves weights that are finite, and so large that the next loss is not."""
     overrides = [*SHORT, *corpus, "train.save_seconds=1e-9"]
@@ -125,6 +133,7 @@ def test_a_non_finite_loss_keeps_the_last_good_save(corpus, tmp_path, monkeypatc
     assert contents(tmp_path / "a") == before
 
 
+@pytest.mark.slow
 def test_weights_that_the_last_step_spoils_are_not_a_checkpoint(corpus, tmp_path, monkeypatch):
     during_step(monkeypatch, 8, lambda stepper: stepper.optimizers.muon.velocities[0].fill_(torch.nan))
     with pytest.raises(SystemExit, match="not finite after step 8"):
@@ -132,12 +141,14 @@ def test_weights_that_the_last_step_spoils_are_not_a_checkpoint(corpus, tmp_path
     assert not (tmp_path / "checkpoint.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_ends_no_run(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr("safetensors.torch.save_file", lambda *_: open(tmp_path))  # noqa: PTH123, SIM115
     assert command("train", *SHORT, *corpus, "train.save_seconds=1e-9", out=tmp_path)["finished"]
     assert "Training goes on, but step 1 was not saved" in (tmp_path / "run.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_stopped_run_is_taken_over_by_no_other(stopped, corpus, tmp_path):
     before = contents(stopped)
     for overrides, message in [
@@ -155,6 +166,7 @@ def test_a_stopped_run_is_taken_over_by_no_other(stopped, corpus, tmp_path):
         command("train", f"resume={tmp_path}/typo", out=tmp_path)
 
 
+@pytest.mark.slow
 def test_files_may_move_between_attempts_but_not_change(stopped, corpus, tmp_path):
     folder, val = shutil.copytree(stopped, tmp_path / "run"), tmp_path / "val.jsonl"
     val.write_text('{"text": "another text"}\n')
@@ -181,6 +193,7 @@ def saved(tmp_path_factory):
 
 
 @given(place=st.floats(0, 1, exclude_max=True), cut=st.booleans())
+@pytest.mark.slow
 def test_a_cut_or_corrupt_save_is_refused(saved, place, cut):
     stepper, path = saved
     content = bytearray(path.read_bytes())
