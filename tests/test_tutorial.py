@@ -56,7 +56,6 @@ def test_the_tutorial_goes_from_an_idea_to_a_record(corpus, tmp_path, monkeypatc
         "train": [*TINY, *corpus, "train.steps=4", "logger=none"],
         "quantize": ["device=cpu", "logger=none"],
         "eval": ["device=cpu", "logger=none"],
-        "submit": ["--audit", "eval.max_docs=3"],
     }
     blocks = [token.content for token in tokens_of(ROOT / "docs/tutorial.md") if token.info == "bash"]
     monkeypatch.chdir(tmp_path)
