@@ -23,7 +23,7 @@ MOVED = {
     "pgolf.sweeping": "pgolf.cli.sweeps",
     "pgolf.training.exchange": "pgolf.system.collectives",
 }
-_OLD_NAMES = {"all_reduce": "add_up", "broadcast": "from_first", "world_size": "count"}
+_OLD_NAMES = {"all_reduce": "add_up", "broadcast": "from_first", "world_size": "count", "DocumentState": "InletState"}
 
 
 def with_current_targets(settings: Any) -> Any:

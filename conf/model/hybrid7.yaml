@@ -20,4 +20,4 @@ depth_scale: false  # divides layer i's normalised inputs by sqrt(i + 1)
 gated_skips: false
 loop: null          # [first, last] of the layers that run loop_passes times
 loop_passes: 3
-lanes_from: null    # two residual lanes from this layer on
+lanes_from: null    # two residual streams from this layer on
