@@ -20,11 +20,11 @@ def batches(
     Rows follow one another through the text, unless `streams`: then each goes on from where it was in the last step.
     """
     mine = ranks.share(rows)
+    row_stride = len(stream) // rows if streams else window
+    step_stride = window if streams else rows * window
 
     def read(step: int) -> Tensor:
-        starts = [
-            row * (len(stream) // rows) + step * window if streams else (step * rows + row) * window for row in mine
-        ]
+        starts = [row * row_stride + step * step_stride for row in mine]
         batch = torch.from_numpy(np.array([stream.read(start, window + 1) for start in starts], np.int64))
         if device.type != "cuda":
             return batch

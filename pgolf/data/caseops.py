@@ -16,7 +16,7 @@ def fold_case(text: str) -> str:
 
 def restore_case(folded: str) -> str:
     """The inverse of `fold_case`. A marker with no letter after it, as a model may write, is dropped."""
-    return _MARKED.sub(lambda marked: marked[1] or (marked[2] or marked[3] or "").upper(), folded)
+    return _MARKED.sub(_restore, folded)
 
 
 def is_folded(text: str) -> bool:
@@ -24,8 +24,14 @@ def is_folded(text: str) -> bool:
     return not _CAPITAL.search(text) and bool(_CAPITAL.search(restore_case(text)))
 
 
+def _restore(match: re.Match[str]) -> str:
+    escaped, word, letter = match.groups(default="")
+    return escaped + (word + letter).upper()
+
+
 def _fold_word(match: re.Match[str]) -> str:
     word = match[0]
     if len(word) > 1 and word.isupper():
         return ALL_CAPITALS + word.lower()
-    return (TITLE * word[0].isupper() + word[0] + _CAPITAL.sub(NEXT_CAPITAL + r"\g<0>", word[1:])).lower()
+    marked = word[0] + _CAPITAL.sub(NEXT_CAPITAL + r"\g<0>", word[1:])
+    return TITLE + marked.lower() if word[0].isupper() else marked.lower()

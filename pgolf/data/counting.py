@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from pgolf.data.manifests import RawText
+from pgolf.data.shards import RawText
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import require
 from pgolf.system.progress import log
@@ -19,7 +19,8 @@ def count_bytes(
     tokens: np.ndarray, starts: np.ndarray, tokenizer: Tokenizer, sidecar: np.ndarray | None, raw: RawText | None
 ) -> tuple[np.ndarray, int]:
     """The bytes of each target, and how many more than those the sidecar claimed."""
-    sizes, overclaimed = _within_decoded(tokenizer.target_bytes(tokens), tokens, starts, tokenizer), 0
+    sizes = _within_decoded(tokenizer.target_bytes(tokens), tokens, starts, tokenizer)
+    overclaimed = 0
     if sidecar is not None:
         claimed, decoded = int(sidecar.sum()), int(sizes.sum())
         overclaimed = max(0, claimed - decoded)

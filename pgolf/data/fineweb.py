@@ -150,7 +150,7 @@ class FineWebDocuments(_FineWeb, Text):
         else:
             status = self._fetch(split, cache).stat()
             content = self._key_of([], self.repository, status.st_size, status.st_mtime_ns)
-        return fingerprint(content, split, split == "train" and self.train_shards, *settings)
+        return fingerprint(content, split, self.train_shards if split == "train" else False, *settings)
 
     def _fetch(self, split: Split, cache: Path) -> Path:
         [file] = self.files(split, cache)

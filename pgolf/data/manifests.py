@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from pgolf.data.shards import read_blocks, split_documents
+from pgolf.data.shards import RawText, read_blocks, split_documents
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError, require
 from pgolf.system.files import fingerprint, write_atomically
@@ -18,36 +18,10 @@ _END_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class RawText:
-    """The documents as they were before the tokenizer saw them."""
-
-    bytes: list[int]  # of each
-    changed: list[int]  # those, counted from 0, that do not decode to themselves
-
-    @classmethod
-    def measure(cls, documents: Iterable[str], shards: Sequence[Path], tokenizer: Tokenizer) -> "RawText":
-        blocks = read_blocks(shards, tokenizer.bos, tokenizer.size)
-        encoded = (tokens for block in blocks for tokens in split_documents(block, tokenizer.bos))
-        raw = cls([], [])
-        for number, (tokens, text) in enumerate(zip(encoded, documents, strict=False)):  # a source may stop early
-            raw.bytes.append(len(text.encode()))
-            if tokenizer.decode(tokens) != text:
-                raw.changed.append(number)
-        return raw
-
-    def first(self, documents: int) -> "RawText":
-        return RawText(self.bytes[:documents], [number for number in self.changed if number < documents])
-
-
-@dataclass(frozen=True)
 class Manifest:
     tokenizer_sha256: str
     shards: dict[str, str | None]  # each one's name and digest
     raw: RawText | None = None
-
-    @classmethod
-    def of(cls, shards: Sequence[Path], tokenizer: Tokenizer, raw: RawText | None) -> "Manifest":
-        return cls(tokenizer.sha256, {shard.name: _digest(shard) for shard in shards}, raw)
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -57,12 +31,14 @@ class Manifest:
             raw = RawText(**stored["raw"]) if stored.get("raw") else None
             return cls(stored["tokenizer_sha256"], dict(stored["shards"]), raw)
 
-    def write(self, path: Path) -> None:
-        write_atomically(path, json.dumps({"version": _VERSION, **asdict(self)}).encode() + b"\n")
-
     def describes(self, shard: Path) -> bool:
         """Not if another file has taken the shard's name since."""
         return shard.name in self.shards and self.shards[shard.name] in (None, _digest(shard))
+
+
+def write_manifest(path: Path, shards: Sequence[Path], tokenizer: Tokenizer, raw: RawText | None) -> None:
+    manifest = Manifest(tokenizer.sha256, {shard.name: _digest(shard) for shard in shards}, raw)
+    write_atomically(path, json.dumps({"version": _VERSION, **asdict(manifest)}).encode() + b"\n")
 
 
 def check_manifests(shards: Sequence[Path], tokenizer: Tokenizer) -> list[Path]:
@@ -81,6 +57,17 @@ def check_manifests(shards: Sequence[Path], tokenizer: Tokenizer) -> list[Path]:
         if not vouched.issuperset(here):
             _check_challenge_manifest(here, tokenizer)
     return [shard for shard in shards if shard not in vouched]
+
+
+def measure_raw_text(documents: Iterable[str], shards: Sequence[Path], tokenizer: Tokenizer) -> RawText:
+    blocks = read_blocks(shards, tokenizer.bos, tokenizer.size)
+    encoded = (tokens for block in blocks for tokens in split_documents(block, tokenizer.bos))
+    raw = RawText([], [])
+    for number, (tokens, text) in enumerate(zip(encoded, documents, strict=False)):  # a source may stop early
+        raw.bytes.append(len(text.encode()))
+        if tokenizer.decode(tokens) != text:
+            raw.changed.append(number)
+    return raw
 
 
 def raw_text_of(shards: Sequence[Path]) -> RawText | None:

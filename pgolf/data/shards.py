@@ -2,16 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pgolf.errors import require
-
-if TYPE_CHECKING:
-    from pgolf.data.manifests import RawText
 
 _MAGIC, _VERSION, _HEADER_BYTES = 20240520, 1, 1024
 SHARD_TOKENS = 100_000_000
@@ -57,6 +54,17 @@ def _cut(documents: Iterable[np.ndarray], shard_tokens: int) -> Iterator[tuple[i
             part, tokens = tokens[: shard_tokens - filled], tokens[shard_tokens - filled :]
             written += len(part)
             yield number, part
+
+
+@dataclass(frozen=True)
+class RawText:
+    """The documents as they were before the tokenizer saw them."""
+
+    bytes: list[int]  # of each
+    changed: list[int]  # those, counted from 0, that do not decode to themselves
+
+    def first(self, documents: int) -> "RawText":
+        return RawText(self.bytes[:documents], [number for number in self.changed if number < documents])
 
 
 class TokenStream:

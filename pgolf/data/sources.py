@@ -12,7 +12,7 @@ import numpy as np
 
 from pgolf.data.documents import format_of, read_documents
 from pgolf.data.evidence import mismatch
-from pgolf.data.manifests import MANIFESTS, Manifest, RawText, check_manifests, raw_text_of
+from pgolf.data.manifests import MANIFESTS, check_manifests, measure_raw_text, raw_text_of, write_manifest
 from pgolf.data.patterns import anchored_path, anchored_pattern, find_files
 from pgolf.data.python_docs import python_documents
 from pgolf.data.shards import SHARD_TOKENS, TokenStream, write_shards
@@ -50,7 +50,8 @@ class Source(Settings, ABC):
 
     def load_tokenizer(self, size: int, cache: Path) -> Tokenizer:
         """The one that is named, or else the source's own. Text trains one of `size` pieces."""
-        tokenizer = Tokenizer.read(self.tokenizer or ranks.broadcast(lambda: self.default_tokenizer(size, cache)))
+        path = self.tokenizer if self.tokenizer else ranks.broadcast(lambda: self.default_tokenizer(size, cache))
+        tokenizer = Tokenizer.read(path)
         self.check_tokenizer(tokenizer)
         return tokenizer
 
@@ -83,9 +84,9 @@ class Source(Settings, ABC):
         """With absolute paths, to be found again from any working directory."""
         return replace(
             self,
-            train=self.train and anchored_pattern(self.train),
-            val=self.val and anchored_pattern(self.val),
-            tokenizer=self.tokenizer and anchored_path(self.tokenizer),
+            train=anchored_pattern(self.train) if self.train else self.train,
+            val=anchored_pattern(self.val) if self.val else self.val,
+            tokenizer=anchored_path(self.tokenizer) if self.tokenizer else self.tokenizer,
         )
 
     def _check_maker(self, shards: list[Path], tokenizer: Tokenizer) -> None:
@@ -124,7 +125,7 @@ class Text(Source):
         return read_documents(self.files(split, cache), self.field)
 
     def shards(self, split: Split, tokenizer: Tokenizer, cache: Path) -> list[Path]:
-        extras = split == "val" and (MANIFESTS[split], self.caseops)  # what is written beside validation's shards
+        extras = (MANIFESTS[split], self.caseops) if split == "val" else False  # what is written beside the shards
         key = self._key(split, cache, tokenizer.sha256, extras)
         folder = cached_folder(cache / "tokens" / key, lambda draft: self.write(split, tokenizer, cache, draft))
         return without_sidecars(sorted(folder.glob("*.bin")))
@@ -144,8 +145,8 @@ class Text(Source):
         if self._has_sidecars(split):
             write_sidecars(folder, tokenizer, shard_tokens, prefix)
         shards = without_sidecars(sorted(folder.glob(f"{prefix}*.bin")))
-        raw = RawText.measure(self.documents(split, cache), shards, tokenizer) if split == "val" else None
-        Manifest.of(shards, tokenizer, raw).write(folder / MANIFESTS[split])
+        raw = measure_raw_text(self.documents(split, cache), shards, tokenizer) if split == "val" else None
+        write_manifest(folder / MANIFESTS[split], shards, tokenizer, raw)
 
     def default_tokenizer(self, size: int, cache: Path) -> Path:
         def train(folder: Path) -> None:

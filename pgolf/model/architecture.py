@@ -32,7 +32,7 @@ class Architecture(Settings):
     gated_skips: bool = False
     loop: list[Natural] | None = None  # the first and last of the layers that run several times
     loop_passes: Annotated[int, Between(1, MAX_VISITS)] = 3
-    lanes_from: Natural | None = None  # from this layer on, mixer and MLP run side by side on two residual lanes
+    lanes_from: Natural | None = None  # from this layer on, mixer and MLP run side by side on two residual streams
 
     def check(self) -> None:
         count = len(self.layers)

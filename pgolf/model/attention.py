@@ -49,18 +49,21 @@ class Attention(MixerSettings):
         return AttentionMixer(width, self)
 
 
-class KeyValues(NamedTuple):
+class KVCache(NamedTuple):
     keys: Tensor  # (batch, kv_heads, time, channels)
     values: Tensor
     position: Tensor  # (batch, 1), of the next token
 
 
-class KeyValueSlots(NamedTuple):
+class StaticKVCache(NamedTuple):
     """The same with room set aside, filled in place a token at a time: a CUDA graph needs shapes that stay put."""
 
     keys: Tensor
     values: Tensor
     position: Tensor  # all equal
+
+
+Cache = KVCache | StaticKVCache
 
 
 class AttentionMixer(Mixer):
@@ -76,9 +79,7 @@ class AttentionMixer(Mixer):
         self.query_gain = nn.Parameter(torch.full([settings.heads], float(settings.query_gain)))
         self.gate = nn.Parameter(torch.zeros(settings.heads, GATE_CHANNELS)) if settings.gate_scale else None
 
-    def forward(
-        self, x: Tensor, segments: Segments | None, state: KeyValues | KeyValueSlots | None
-    ) -> tuple[Tensor, KeyValues | KeyValueSlots]:
+    def forward(self, x: Tensor, segments: Segments | None, state: Cache | None) -> tuple[Tensor, Cache]:
         settings, length = self.settings, x.shape[1]
         query, key, value = (m(x).unflatten(-1, (-1, self.head_size)) for m in (self.query, self.key, self.value))
         if settings.value_silu:
@@ -95,23 +96,19 @@ class AttentionMixer(Mixer):
         )
         y = y.transpose(1, 2)
         if settings.exclude_self:
-            grouped, own = y.unflatten(2, (settings.kv_heads, -1)), F.normalize(value.float(), dim=-1)[:, :, :, None]
+            grouped = y.unflatten(2, (settings.kv_heads, -1))
+            own = F.normalize(value.float(), dim=-1)[:, :, :, None]
             y = (grouped - (grouped * own).sum(-1, keepdim=True) * own).flatten(2, 3).to(x.dtype)
         if self.gate is not None and settings.gate_scale:
             y = y * small_gate(x, settings.gate_scale * self.gate)[..., None]
-        kind = KeyValues if state is None else type(state)
+        kind = KVCache if state is None else type(state)
         return y.flatten(2), kind(keys, values, (positions[:, -1:] + 1).expand(len(x), 1))
 
     def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        segments: Segments | None,
-        state: KeyValues | KeyValueSlots | None,
+        self, query: Tensor, key: Tensor, value: Tensor, segments: Segments | None, state: Cache | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The result, and all keys and values so far."""
-        if isinstance(state, KeyValueSlots):
+        if isinstance(state, StaticKVCache):
             keys = state.keys.index_copy_(2, state.position[0], key)
             values = state.values.index_copy_(2, state.position[0], value)
             distance = state.position - torch.arange(keys.shape[2], device=key.device)
@@ -131,12 +128,12 @@ class AttentionMixer(Mixer):
         self.segment_attention = load_segment_attention(chosen)
         return {"attention": chosen}
 
-    def sampling_state(self, batch: int, length: int) -> KeyValueSlots:
+    def sampling_state(self, batch: int, length: int) -> StaticKVCache:
         keys = self.key.weight.new_zeros(batch, length, self.settings.kv_heads, self.head_size).transpose(1, 2)
-        return KeyValueSlots(keys, torch.zeros_like(keys), keys.new_zeros(batch, 1, dtype=torch.int64))
+        return StaticKVCache(keys, torch.zeros_like(keys), keys.new_zeros(batch, 1, dtype=torch.int64))
 
-    def recent(self, state: KeyValues | KeyValueSlots, tokens: int) -> KeyValues | None:
-        return KeyValues(state.keys[:, :, -tokens:], state.values[:, :, -tokens:], state.position) if tokens else None
+    def recent(self, state: Cache, tokens: int) -> KVCache | None:
+        return KVCache(state.keys[:, :, -tokens:], state.values[:, :, -tokens:], state.position) if tokens else None
 
 
 def _appended(earlier: Tensor, later: Tensor) -> Tensor:

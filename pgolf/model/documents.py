@@ -16,7 +16,7 @@ class Segments(NamedTuple):
     bounds: Tensor | None = None  # of whole segments, if FlashAttention is to run on them
 
 
-class InletState(NamedTuple):
+class DocumentState(NamedTuple):
     embedding: Tensor  # (batch, 1, width), the last token's
     seen: Tensor  # (batch, 1), the tokens of the current document so far
 
@@ -34,7 +34,7 @@ class Smear(nn.Module):
         self.gate = nn.Parameter(torch.zeros(1, GATE_CHANNELS))
         self.strength = nn.Parameter(torch.zeros(1))
 
-    def forward(self, embedding: Tensor, is_bos: Tensor, state: InletState | None) -> Tensor:
+    def forward(self, embedding: Tensor, is_bos: Tensor, state: DocumentState | None) -> Tensor:
         before = torch.zeros_like(embedding[:, :1]) if state is None else state.embedding
         share = self.strength * small_gate(embedding, self.gate) * ~is_bos[..., None]
         return torch.addcmul(embedding, share.to(embedding.dtype), torch.cat([before, embedding[:, :-1]], 1))

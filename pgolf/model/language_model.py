@@ -13,8 +13,8 @@ from pgolf.kernels.loss import cap, load_loss, plain_loss
 from pgolf.kernels.mlp import load_mlp
 from pgolf.kernels.norm import rms_norm
 from pgolf.model.architecture import Architecture
-from pgolf.model.documents import InletState, Segments, Smear, positions_in_documents
-from pgolf.model.layer import MLP, Lanes, Layer, add_skip
+from pgolf.model.documents import DocumentState, Segments, Smear, positions_in_documents
+from pgolf.model.layer import MLP, Layer, ResidualStreams, add_skip
 from pgolf.model.parts import Matrix, Mixer, State
 from pgolf.system.runtime import Runtime
 
@@ -29,13 +29,14 @@ class LanguageModel(nn.Module):
         assert architecture.vocab_size is not None
         self.architecture = architecture
         self.visits = architecture.visits()  # training may leave the loop out for a while
+        self._sees_documents = architecture.smear or architecture.segment is not None
         self.embed = nn.Embedding(architecture.vocab_size, architecture.width)
         self.smear = Smear() if architecture.smear else None
         self.layers: Any = nn.ModuleList(Layer(architecture, index) for index in range(len(architecture.layers)))
         skips = len(self.visits) // 2, architecture.width
         self.skip_weights = nn.Parameter(torch.ones(skips))
         self.skip_gates = nn.Parameter(torch.zeros(skips)) if architecture.gated_skips else None
-        self.lanes = None if architecture.lanes_from is None else Lanes(len(self.layers))
+        self.lanes = None if architecture.lanes_from is None else ResidualStreams(len(self.layers))
         self.head: nn.Parameter | None = None  # a working copy's own head, where it must differ from the embedding
         self.loss, self.flash = plain_loss, False
         self.add_skip: Callable[..., Tensor] = add_skip
@@ -45,12 +46,13 @@ class LanguageModel(nn.Module):
     def forward(self, tokens: Tensor, state: State | None = None, span: int | None = None) -> tuple[Tensor, State]:
         """Tokens (batch, time) to the head's input (batch, time, width), and the state after the last of them.
 
-        A state has a part for the inlet, and then one for each visit to a layer. With a `span`, attention
-        slides: each token sees that many tokens, its own included, and documents are not cut.
+        A state has a part for the current document, and then one for each visit to a layer. With a `span`,
+        attention slides: each token sees that many tokens, its own included, and documents are not cut.
         """
-        inlet, *before = state or [None] * (1 + len(self.visits))
-        embedded, segments, inlet = self._inlet(tokens, inlet, span)
-        x, second, after = embedded, None, [inlet]
+        document, *before = state or [None] * (1 + len(self.visits))
+        embedded, segments, document = self._embed_documents(tokens, document, span)
+        x, second = embedded, None  # the residual streams
+        after = [document]
         encoders = len(self.visits) // 2
         stack: list[Tensor] = []
         for visit, index in enumerate(self.visits):
@@ -82,13 +84,14 @@ class LanguageModel(nn.Module):
     def sampling_state(self, batch: int, length: int) -> State:
         """A state before the first token, whose shapes stay as they are for `length` single steps."""
         nothing = self.embed.weight.new_zeros(batch, 1, self.architecture.width)
-        inlet = InletState(nothing, nothing.new_zeros(batch, 1, dtype=torch.int64)) if self._sees_documents else None
-        return inlet, *(mixer.sampling_state(batch, length) for mixer in self._visited_mixers)
+        seen = nothing.new_zeros(batch, 1, dtype=torch.int64)
+        document = DocumentState(nothing, seen) if self._sees_documents else None
+        return document, *(mixer.sampling_state(batch, length) for mixer in self._visited_mixers)
 
     def recent(self, state: State, tokens: int) -> State:
         """`state` with attention remembering only the last `tokens`."""
-        inlet, *layers = state
-        return inlet, *(mixer.recent(part, tokens) for mixer, part in zip(self._visited_mixers, layers, strict=True))
+        document, *layers = state
+        return document, *(mixer.recent(part, tokens) for mixer, part in zip(self._visited_mixers, layers, strict=True))
 
     def with_segment(self, segment: int | None) -> "LanguageModel":
         """The same weights, with documents cut every `segment` tokens. A model that cuts none stays as it is."""
@@ -119,16 +122,12 @@ class LanguageModel(nn.Module):
         return self.embed.weight if self.head is None else self.head
 
     @property
-    def _sees_documents(self) -> bool:
-        return self.architecture.smear or self.architecture.segment is not None
-
-    @property
     def _visited_mixers(self) -> list[Mixer]:
         return [self.layers[index].mixer for index in self.visits]
 
-    def _inlet(
-        self, tokens: Tensor, state: InletState | None, span: int | None
-    ) -> tuple[Tensor, Segments | None, InletState | None]:
+    def _embed_documents(
+        self, tokens: Tensor, state: DocumentState | None, span: int | None
+    ) -> tuple[Tensor, Segments | None, DocumentState | None]:
         embedding, segment = self.embed(tokens), self.architecture.segment
         segments = None if span is None else Segments(torch.full_like(tokens, span - 1), span)
         if not self._sees_documents:
@@ -141,7 +140,7 @@ class LanguageModel(nn.Module):
             reach = positions % segment
             segments = Segments(reach, segment, segment_bounds(reach) if self.flash and state is None else None)
         smeared = self.smear(embedding, is_bos, state) if self.smear else embedding
-        return rms_norm(smeared), segments, InletState(embedding[:, -1:], positions[:, -1:] + 1)
+        return rms_norm(smeared), segments, DocumentState(embedding[:, -1:], positions[:, -1:] + 1)
 
     def _skip(self, row: int, x: Tensor, encoded: Tensor) -> Tensor:
         if self.architecture.skips is not None and row >= self.architecture.skips:

@@ -44,7 +44,7 @@ class Layer(nn.Module):
         state: LayerState,
         shares: Tensor | None,
     ) -> tuple[Tensor, Tensor | None, LayerState]:
-        """Both residual lanes after this layer, and the mixer's state. A `second` lane comes with its `shares`."""
+        """Both residual streams after this layer, and the mixer's state. A `second` stream comes with its `shares`."""
         mixer_input, mixed, state = self.attend(x, embedded, segments, state)
         if second is None or shares is None:
             x = mixer_input + mixed
@@ -68,16 +68,16 @@ class Layer(nn.Module):
         return self.mlp(rms_norm(x, self.gain), self.mlp_scale)
 
 
-class Lanes(nn.Module):
-    """Two residual streams. The mixer reads the first, the MLP the second, and each writes to both."""
+class ResidualStreams(nn.Module):
+    """Parallel residuals. The mixer reads the first stream, the MLP the second, and each writes to both."""
 
     def __init__(self, layers: int) -> None:
         super().__init__()
         self.keep = nn.Parameter(torch.full([layers, 2], 1.1))
-        self.post = nn.Parameter(torch.ones(layers, 2, 2))  # layer, mixer or MLP, lane
+        self.post = nn.Parameter(torch.ones(layers, 2, 2))  # layer, mixer or MLP, stream
 
     def shares(self, layer: int) -> Tensor:
-        """What each lane takes of itself, of the mixer and of the MLP: (3, lanes)."""
+        """What each stream takes of itself, of the mixer and of the MLP: (3, streams)."""
         return torch.cat([self.keep[layer][None], self.post[layer]])
 
 

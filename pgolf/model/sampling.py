@@ -11,12 +11,12 @@ from pgolf.system.progress import progress
 
 
 @torch.no_grad()
-def sample(model: LanguageModel, first: Tensor, chances: Tensor, temperature: float) -> Tensor:
-    """Continue the tokens `first` (batch,) by one token for each column of `chances`, which are uniform in [0, 1).
+def sample(model: LanguageModel, first: Tensor, quantiles: Tensor, temperature: float) -> Tensor:
+    """Continue the tokens `first` (batch,) by one token for each column of `quantiles`, which are uniform in [0, 1).
 
-    A row's text depends on its own chances alone, so rows can be divided among ranks in any way.
+    A row's text depends on its own quantiles alone, so rows can be divided among ranks in any way.
     """
-    batch, length = chances.shape
+    batch, length = quantiles.shape
     tokens = torch.cat([first[:, None], first.new_zeros(batch, length)], 1)
     position = first.new_zeros(1)
     state = model.sampling_state(batch, length)
@@ -24,7 +24,7 @@ def sample(model: LanguageModel, first: Tensor, chances: Tensor, temperature: fl
     def step() -> None:
         hidden, after = model(tokens.index_select(1, position), state)
         map_state(Tensor.copy_, state, after)
-        drawn = draw(model.logits(hidden[:, 0]) / temperature, chances.index_select(1, position)[:, 0])
+        drawn = draw(model.logits(hidden[:, 0]) / temperature, quantiles.index_select(1, position)[:, 0])
         tokens.index_copy_(1, position.add_(1), drawn[:, None])
 
     step()  # compiles and loads every kernel, which a graph cannot do
@@ -36,10 +36,10 @@ def sample(model: LanguageModel, first: Tensor, chances: Tensor, temperature: fl
     return tokens
 
 
-def draw(logits: Tensor, chance: Tensor) -> Tensor:
-    """The token at quantile `chance` of each distribution."""
+def draw(logits: Tensor, quantile: Tensor) -> Tensor:
+    """The token at this quantile of each distribution."""
     cumulative = logits.softmax(-1).cumsum(-1)
-    return torch.searchsorted(cumulative, chance[..., None] * cumulative[..., -1:])[..., 0]
+    return torch.searchsorted(cumulative, quantile[..., None] * cumulative[..., -1:])[..., 0]
 
 
 def _as_graph(step: Callable[[], None]) -> Callable[[], None]:

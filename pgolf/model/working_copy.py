@@ -4,7 +4,7 @@ The copy's gradient is applied to the original, which makes any rounding straigh
 sees only new values in the same tensors, so rounding can start mid-run with nothing to recompile.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -55,11 +55,11 @@ class WorkingCopy:
         ranks.all_reduce(self._buffer)
 
 
-def _by_dtype(targets: list, sources: list) -> list[tuple[list[Tensor], list[Tensor]]]:
+def _by_dtype(targets: list, sources: list) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
     """A foreach operation is one launch only where its lists each have one dtype."""
     groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
-        group = groups.setdefault((target.dtype, source.dtype), ([], []))
-        group[0].append(target)
-        group[1].append(source)
-    return list(groups.values())
+        its_targets, its_sources = groups.setdefault((target.dtype, source.dtype), ([], []))
+        its_targets.append(target)
+        its_sources.append(source)
+    return groups.values()

@@ -26,7 +26,7 @@ def each(total: int) -> int:
 
 def padded(tensors: list[Tensor]) -> Tensor:
     spare = each(len(tensors)) * ranks.world_size() - len(tensors)
-    return torch.stack([*tensors, *[torch.zeros_like(tensors[0])] * spare] if spare else tensors)
+    return torch.stack(tensors + [torch.zeros_like(tensors[0]) for _ in range(spare)])
 
 
 def scatter(tensors: list[Tensor]) -> Later:

@@ -32,12 +32,12 @@ class _Terminal(logging.Handler):
 @contextmanager
 def logging_to(path: Path | None) -> Iterator[None]:
     """The first rank speaks for all."""
-    handlers: list[logging.Handler] = []
-    if ranks.rank() == 0:
-        handlers = [_Terminal(), *([logging.FileHandler(path, encoding="utf-8")] if path else [])]
+    handlers: list[logging.Handler] = [_Terminal() if ranks.rank() == 0 else logging.NullHandler()]
+    if path and ranks.rank() == 0:
+        handlers.append(logging.FileHandler(path, encoding="utf-8"))
     log.setLevel(logging.INFO)
     log.propagate = False
-    log.handlers = handlers or [logging.NullHandler()]
+    log.handlers = handlers
     try:
         yield
     finally:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ import torch.multiprocessing as mp
 from torch import Tensor
 
 from pgolf.errors import UserError, require
+from pgolf.system.files import write_atomically
 from pgolf.system.signals import Interrupted, Signals
 
 T = TypeVar("T")
@@ -40,11 +41,11 @@ def grouped() -> bool:
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if grouped() else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if grouped() else 1
 
 
 def share(total: int) -> range:
@@ -70,15 +71,20 @@ def count_collective() -> None:
 
 def all_reduce(tensor: Tensor) -> Tensor:
     """Sum over ranks, in place."""
-    if dist.is_initialized():
+    if grouped():
         count_collective()
         dist.all_reduce(tensor)
     return tensor
 
 
+def barrier() -> None:
+    """On the host: it waits for no GPU."""
+    all_reduce(torch.zeros(1))
+
+
 def broadcast(work: Callable[[], T]) -> T:
     """Do `work` on the first rank alone. All ranks get its result, or its UserError or OSError."""
-    if not dist.is_initialized():
+    if not grouped():
         return work()
     outcome: list[Any] = [None]
     if rank() == 0:
@@ -116,14 +122,9 @@ def launch(work: Callable[[], object], processes: int, cuda: bool) -> None:
 def announce_failure(message: str) -> None:
     """For a failure that no exception will carry out of this rank."""
     if _this.mistake:
-        _leave_for_parent(message, _this.mistake)
+        write_atomically(_this.mistake, message.encode())
     else:
         print(f"Error: {message}", file=sys.stderr, flush=True)
-
-
-def abandon() -> NoReturn:
-    """End this process from any thread. An orderly exit would wait for the main thread and for the GPU."""
-    os._exit(1)
 
 
 def _spawn(work: Callable[[], object], processes: int, cuda: bool, folder: Path) -> None:
@@ -154,12 +155,6 @@ def _spawned(index: int, work: Callable[[], object], processes: int, cuda: bool,
     except (UserError, OSError) as error:
         announce_failure(str(error))
         raise
-
-
-def _leave_for_parent(message: str, path: Path) -> None:
-    draft = path.with_name(f"draft of {path.name}")
-    draft.write_text(message, "utf-8")
-    draft.rename(path)
 
 
 def as_rank(work: Callable[[], object], cuda: bool, local_rank: int, **rendezvous: Any) -> None:

@@ -46,7 +46,7 @@ class Runtime(Settings):
     def rows(self, window: int) -> int:
         """How many windows to run at once outside training: 131,072 tokens on a GPU of 80 GB or more."""
         memory = torch.cuda.get_device_properties(self.torch_device).total_memory if self.cuda else 0
-        tokens = 1 << (memory // 500_000).bit_length() >> 1
+        tokens = 1 << (memory // 500_000).bit_length() >> 1  # rounded down to a power of two
         return max(1, min(max(4096, tokens), 131_072) // window)
 
     def synchronize(self) -> None:

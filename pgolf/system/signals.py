@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -32,7 +32,7 @@ class Interrupted(KeyboardInterrupt):
                 handler(self.number, None)
 
 
-class Signals:
+class Signals(AbstractContextManager["Signals"]):
     """From `hold` to the end of the block, a signal is only noted, and leaving the block raises it.
 
     A second Ctrl-C is not held. A second SIGTERM is, since launchers repeat what the whole process group was sent.
@@ -41,9 +41,6 @@ class Signals:
     def __init__(self) -> None:
         self.received: list[int] = []
         self._handlers: dict[int, Any] = {}
-
-    def __enter__(self) -> "Signals":
-        return self
 
     def hold(self, pass_to: Collection[BaseProcess] = ()) -> None:
         """Processes that are in `pass_to` when a signal comes are sent SIGTERM."""

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -39,13 +39,6 @@ class Training:
     epochs: float | None = None  # how often the training text was read
 
 
-class _Launched(NamedTuple):
-    step: int
-    rate: float
-    outcome: Callable[[], tuple[float, float]]  # the loss, and when it was ready
-    before: Snapshot | None  # good, and worth saving, if the loss that it gives is finite
-
-
 def train(
     model: LanguageModel,
     tokens: TokenStream,
@@ -57,69 +50,102 @@ def train(
     saver: Saver | None = None,
 ) -> Training:
     """Train `model` in place, and leave it on the CPU. `record` gets the points of the curves."""
-    rows, launched = schedule.rows(ranks.world_size()), clock()
-    epoch_steps = len(tokens) / schedule.batch_tokens
+    launched = clock()
     _announce_epochs(len(tokens), schedule)
     stepper = Stepper(model, schedule, optim, runtime)
     first = _get_ready(stepper, saver)
     ready = clock()
-    started, step, done, saved, times = ready - first.seconds, first.step, first.done, first.seconds, []
-    period = schedule.save_seconds or math.inf
-    in_flight: list[_Launched] = []
 
-    def collect(last: bool = False) -> None:
-        """Look at the oldest step that was launched, while the GPU is busy with the next."""
-        number, rate, read, before = in_flight.pop(0)
-        loss, ended = read()
-        times.append(ended - started)
-        require(math.isfinite(loss), f"the loss is {loss} at step {number}; {_ADVICE}")
-        if number == 1 or number % schedule.log_every == 0 or last:
-            record({"step": number, "loss": loss, "rate": rate, "seconds": times[-1]})
-            log.info(f"step {number}  loss {loss:.4f}  rate {rate:.2f}  {times[-1]:.1f} s")
-        if saver and before:
-            saver.write_later(before)
+    monitor = _Monitor(lambda: clock() - (ready - first.seconds), schedule.log_every, record, saver)
+    steps = _take_steps(stepper, tokens, first, monitor, saver)
+    if stepper.ema:
+        stepper.ema.apply()
+    runtime.synchronize()
+    seconds = monitor.clock()
 
-    data = batches(tokens, rows, schedule.window, runtime.torch_device, schedule.tbptt, step)
+    model.zero_grad()
+    model.cpu()
+    finite = all(parameter.isfinite().all() for parameter in model.parameters())
+    require(finite, f"the weights are not finite after step {steps}; {_ADVICE}")
+    step_ms = monitor.step_ms(otherwise=seconds / steps) if steps else None
+    peak_gib = torch.cuda.max_memory_allocated() / 2**30 if runtime.cuda else None
+    epochs = steps / (len(tokens) / schedule.batch_tokens)
+    log.info(f"Training read its text {epochs:.2f} times")
+    return Training(steps, seconds, ready - launched, step_ms, peak_gib, first.step or None, epochs)
+
+
+def _take_steps(
+    stepper: Stepper, tokens: TokenStream, first: Position, monitor: "_Monitor", saver: Saver | None
+) -> int:
+    """From `first` until the schedule ends. Returns the number of the last step."""
+    schedule = stepper.schedule
+    step, done, saved_at = first.step, first.done, first.seconds
+    rows = schedule.rows(ranks.world_size())
+    data = batches(tokens, rows, schedule.window, stepper.runtime.torch_device, schedule.tbptt, step)
     with progress("Training") as advance, closing(data), Watchdog(stepper.backward_passes) as watchdog:
         while True:
-            elapsed, can_save, stopping = _agree(clock() - started, saver)
+            elapsed, can_save, stopping = _agree(monitor.clock(), saver)
             left = schedule.steps_left(step, elapsed)
             if left < 1:
                 break
             if saver and stopping:
-                if in_flight:
-                    collect()
+                monitor.collect()
                 _stop(saver, stepper, Position(step, elapsed, done), watchdog)
-            before = None
-            if can_save and elapsed - saved >= period:
-                before, saved = Snapshot.of(stepper, Position(step, elapsed, done)), elapsed
+            snapshot = None
+            if can_save and schedule.save_seconds and elapsed - saved_at >= schedule.save_seconds:
+                snapshot = Snapshot.of(stepper, Position(step, elapsed, done))
+                saved_at = elapsed
+
             done = max(done, step / (step + left))  # estimates from the clock jitter, and the loop must stay on
             advance(done)
             stepper.loop(done >= schedule.loop_from)
-            rate = schedule.rate(step, left)
-            in_flight.append(_Launched(step + 1, rate, _read_later(stepper(step, rate, next(data)), clock), before))
-            if step <= epoch_steps < step + 1:
+            lr_scale = schedule.lr_scale(step, left)
+            loss = _read_later(stepper(step, lr_scale, next(data)), monitor.clock)
+            if step == len(tokens) // schedule.batch_tokens:
                 log.warning(f"The training text runs out in step {step + 1}, and starts again from the first shard")
             step += 1
-            if len(in_flight) > 1:
-                collect()
-        if in_flight:
-            collect(last=True)
-        ranks.all_reduce(torch.zeros(1))  # or a rank that hangs in the last step would be waited for unwatched
-    if stepper.average:
-        stepper.average.apply()
-    runtime.synchronize()
-    seconds = clock() - started
-    model.zero_grad()
-    model.cpu()
-    finite = all(parameter.isfinite().all() for parameter in model.parameters())
-    require(finite, f"the weights are not finite after step {step}; {_ADVICE}")
-    gaps = [later - earlier for earlier, later in pairwise(times[:-1])]
-    step_ms = 1000 * (statistics.median(gaps) if gaps else seconds / step) if step else None
-    peak_gib = torch.cuda.max_memory_allocated() / 2**30 if runtime.cuda else None
-    epochs = step / epoch_steps
-    log.info(f"Training read its text {epochs:.2f} times")
-    return Training(step, seconds, ready - launched, step_ms, peak_gib, first.step or None, epochs)
+            monitor.collect()
+            monitor.in_flight = _Launched(step, lr_scale, loss, snapshot)
+        monitor.collect(last=True)
+        ranks.barrier()  # or a rank that hangs in the last step would be waited for unwatched
+    return step
+
+
+class _Launched(NamedTuple):
+    step: int
+    lr_scale: float
+    read_loss: Callable[[], tuple[float, float]]  # the loss, and when it was ready
+    before: Snapshot | None  # good, and worth saving, if the loss that it gives is finite
+
+
+@dataclass
+class _Monitor:
+    """Looks at each step one step late, while the GPU is busy with the next."""
+
+    clock: Callable[[], float]  # seconds of training so far
+    log_every: int
+    record: Callable[[dict[str, float]], None]
+    saver: Saver | None
+    in_flight: _Launched | None = None
+    ends: list[float] = field(default_factory=list)
+
+    def collect(self, last: bool = False) -> None:
+        if self.in_flight is None:
+            return
+        step, lr_scale, read_loss, before = self.in_flight
+        loss, seconds = read_loss()
+        self.ends.append(seconds)
+        require(math.isfinite(loss), f"the loss is {loss} at step {step}; {_ADVICE}")
+        if step == 1 or step % self.log_every == 0 or last:
+            self.record({"step": step, "loss": loss, "rate": lr_scale, "seconds": seconds})
+            log.info(f"step {step}  loss {loss:.4f}  rate {lr_scale:.2f}  {seconds:.1f} s")
+        if self.saver and before:
+            self.saver.write_later(before)
+
+    def step_ms(self, otherwise: float) -> float:
+        """The median, or `otherwise` seconds if there were too few steps for one."""
+        gaps = [later - earlier for earlier, later in pairwise(self.ends[:-1])]
+        return 1000 * (statistics.median(gaps) if gaps else otherwise)
 
 
 def _announce_epochs(tokens: int, schedule: Schedule) -> None:
@@ -132,24 +158,20 @@ def _announce_epochs(tokens: int, schedule: Schedule) -> None:
 
 def _get_ready(stepper: Stepper, saver: Saver | None) -> Position:
     """All that is off the clock. Returns when every rank is ready."""
-    runtime = stepper.runtime
-    ranks.all_reduce(torch.zeros(1))  # ranks may come here at different times
+    runtime, position = stepper.runtime, Position()
+    ranks.barrier()  # ranks may come here at different times
     with Watchdog(stepper.backward_passes) as watchdog:
         ranks.all_reduce(torch.zeros(1, device=runtime.torch_device)).item()  # NCCL connects now, or hangs now
         with watchdog.slow():
             if runtime.cuda or runtime.compiled:
                 stepper.warm_up()
-            position = _prepare_saving(saver, stepper) if saver else Position()
-            ranks.all_reduce(torch.zeros(1))
-    return position
-
-
-def _prepare_saving(saver: Saver, stepper: Stepper) -> Position:
-    position = saver.restore(stepper)
-    if stepper.runtime.cuda and stepper.schedule.save_seconds:
-        Snapshot.of(stepper, position)  # pinned memory is slow to get, and PyTorch keeps it for the next time
-    stepper.runtime.synchronize()
-    saver.signals.hold()
+            if saver:
+                position = saver.restore(stepper)
+                if runtime.cuda and stepper.schedule.save_seconds:
+                    Snapshot.of(stepper, position)  # pinned memory is slow to get, and PyTorch keeps it for next time
+                runtime.synchronize()
+                saver.signals.hold()
+            ranks.barrier()
     return position
 
 
@@ -158,9 +180,10 @@ def _agree(elapsed: float, saver: Saver | None) -> tuple[float, bool, bool]:
 
     Ranks that went by their own would stop at different steps, and hang.
     """
-    first = [elapsed, bool(saver and not saver.busy)] if ranks.rank() == 0 else [0, 0]
-    mine = torch.tensor([*first, bool(saver and saver.signals.received)], dtype=torch.float64)
-    elapsed, can_save, stopping = ranks.all_reduce(mine).tolist()
+    can_save = saver is not None and not saver.busy
+    stopping = saver is not None and bool(saver.signals.received)
+    votes = [elapsed, can_save, stopping] if ranks.rank() == 0 else [0, 0, stopping]
+    elapsed, can_save, stopping = ranks.all_reduce(torch.tensor(votes, dtype=torch.float64)).tolist()
     return elapsed, can_save > 0, stopping > 0
 
 
@@ -178,7 +201,8 @@ def _read_later(value: Tensor, clock: Callable[[], float]) -> Callable[[], tuple
     if not value.is_cuda:
         outcome = value.item(), clock()
         return lambda: outcome
-    on_host, arrived = value.to("cpu", non_blocking=True), torch.cuda.Event()
+    on_host = value.to("cpu", non_blocking=True)
+    arrived = torch.cuda.Event()
     arrived.record()
 
     def read() -> tuple[float, float]:

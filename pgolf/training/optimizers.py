@@ -51,30 +51,31 @@ class Optimizers:
         ]
         beta1, beta2 = map(float, settings.adam_betas)
         self.adam = torch.optim.AdamW(groups, betas=(beta1, beta2), eps=settings.adam_eps, fused=True)
-        self._adams: list = [embedding, *scalars]
-        for parameter in self._adams:  # as its first step would, so that there is something to restore into
+        self._adam_parameters: list = [embedding, *scalars]
+        for parameter in self._adam_parameters:  # as its first step would, so that there is something to restore into
             moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
             self.adam.state[parameter] = {"step": parameter.new_zeros(()), **moments}
 
-    def step(self, index: int, rate: float) -> None:
-        """Take step number `index`, with every learning rate multiplied by `rate`. Gradients are summed over ranks."""
+    def step(self, index: int, lr_scale: float) -> None:
+        """Take step number `index`, with every learning rate multiplied by `lr_scale`. Ranks sum their gradients."""
         settings = self.settings
         warmed = min(1, index / settings.momentum_steps) if settings.momentum_steps else 1
         momentum = settings.momentum_start + warmed * (settings.momentum - settings.momentum_start)
         for group, lr in zip(self.adam.param_groups, (settings.embedding_lr, settings.scalar_lr), strict=True):
-            group["lr"] = rate * lr
+            group["lr"] = lr_scale * lr
         if settings.clip and not ranks.grouped():
             torch.nn.utils.clip_grad_norm_(self.parameters, settings.clip)
 
-        gradients, adams = self.muon.gradients(), [parameter.grad for parameter in self._adams]
-        wait_for_adams = collectives.all_reduce(adams)
+        muon_gradients = self.muon.gradients()
+        adam_gradients = [parameter.grad for parameter in self._adam_parameters]
+        wait_for_adam = collectives.all_reduce(adam_gradients)
         if settings.clip and ranks.grouped():  # only the whole batch's gradient, or ranks would change the result
-            wait_for_adams()
-            _clip([arrived() for arrived in gradients], adams, settings.clip)
-        updates = self.muon.updates(gradients, momentum)
-        wait_for_adams()
+            wait_for_adam()
+            _clip([arrived() for arrived in muon_gradients], adam_gradients, settings.clip)
+        updates = self.muon.updates(muon_gradients, momentum)
+        wait_for_adam()
         self.adam.step()
-        self.muon.apply(updates, rate * settings.matrix_lr, settings.weight_decay)
+        self.muon.apply(updates, lr_scale * settings.matrix_lr, settings.weight_decay)
 
     def state(self) -> dict[str, Tensor]:
         return {f"muon/{index}": whole for index, whole in enumerate(self.muon.state())} | self._adam_state()
@@ -85,7 +86,7 @@ class Optimizers:
             tensor.copy_(state[name])
 
     def _adam_state(self) -> dict[str, Tensor]:
-        states = enumerate(self.adam.state[parameter] for parameter in self._adams)
+        states = enumerate(self.adam.state[parameter] for parameter in self._adam_parameters)
         return {f"adam/{index}/{key}": tensor for index, state in states for key, tensor in state.items()}
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -40,11 +41,11 @@ class Snapshot(NamedTuple):
     def of(cls, stepper: Stepper, position: Position) -> "Snapshot":
         """Waits for no GPU: the copies are there once anything queued after them has been read."""
         state = stepper.state()
-        kept = state if ranks.rank() == 0 else {}
-        return cls(position, {name: tensor.to("cpu", non_blocking=True, copy=True) for name, tensor in kept.items()})
+        mine = state if ranks.rank() == 0 else {}
+        return cls(position, {name: tensor.to("cpu", non_blocking=True, copy=True) for name, tensor in mine.items()})
 
 
-class Saver:
+class Saver(AbstractContextManager["Saver"]):
     """`inputs` is a fingerprint of the run. A file that has another is not this run's."""
 
     def __init__(self, path: Path, inputs: str) -> None:
@@ -52,9 +53,6 @@ class Saver:
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future | None = None
         self._has_saved = False
-
-    def __enter__(self) -> "Saver":
-        return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         try:

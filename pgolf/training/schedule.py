@@ -53,7 +53,7 @@ class Schedule(Settings):
             left = min(left, (self.seconds - elapsed) / (elapsed / step) - _STEPS_IN_HAND + 1)
         return left
 
-    def rate(self, step: int, left: float) -> float:
+    def lr_scale(self, step: int, left: float) -> float:
         """The multiplier of every learning rate: 1, then falling linearly towards 0, as far as `min_rate`."""
         if math.isinf(left):
             return 1.0

@@ -3,7 +3,6 @@
 import copy
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
 from itertools import count
 
 import torch
@@ -26,6 +25,8 @@ class Stepper:
 
     def __init__(self, model: LanguageModel, schedule: Schedule, optim: MuonAdam, runtime: Runtime) -> None:
         self.schedule, self.optim, self.runtime = schedule, optim, runtime
+        self._rows = ranks.share(schedule.rows(ranks.world_size()))
+        self._micro_rows = schedule.micro_batch_tokens // schedule.window
         self.weights = WorkingCopy(model, runtime)
         self.loss = _loss
         self._passes = 0
@@ -35,16 +36,16 @@ class Stepper:
             self.loss = torch.compile(_loss, fullgraph=True, dynamic=False)
         self._start_optimizing()
 
-    def __call__(self, index: int, rate: float, batch: Tensor) -> Tensor:
+    def __call__(self, index: int, lr_scale: float, batch: Tensor) -> Tensor:
         """`batch` is this rank's rows. Returns the mean loss over all ranks."""
-        self.weights.refresh(self._rounded if rate < self.schedule.qat_below else None)
+        self.weights.refresh(self._rounded if lr_scale < self.schedule.qat_below else None)
         loss = self.accumulate(batch)
         self._passes += 1
         if loss.is_cuda and ranks.grouped():
             self._pass_ends.append(torch.cuda.current_stream().record_event())
-        self.optimizers.step(index, rate)
-        if self.average:
-            self.average.update()
+        self.optimizers.step(index, lr_scale)
+        if self.ema:
+            self.ema.update()
         return ranks.all_reduce(loss)
 
     def accumulate(self, batch: Tensor) -> Tensor:
@@ -72,9 +73,9 @@ class Stepper:
         model = self.weights.master
         initial = copy.deepcopy(model.state_dict())
         shape = len(self._rows), self.schedule.window + 1
-        for looping, rate in ((self.schedule.loop_from == 0, 1.0), (True, 0.0)):
+        for looping, lr_scale in ((self.schedule.loop_from == 0, 1.0), (True, 0.0)):
             self.loop(looping)
-            self(0, rate, torch.randint(model.embed.num_embeddings, shape, device=self.runtime.torch_device))
+            self(0, lr_scale, torch.randint(model.embed.num_embeddings, shape, device=self.runtime.torch_device))
         model.load_state_dict(initial)
         self._start_optimizing()
         self.runtime.synchronize()
@@ -93,20 +94,13 @@ class Stepper:
         for name, tensor in self._weights().items():
             tensor.copy_(state[name])
         self.optimizers.restore(state)
-        if self.average:
-            self.average.updates = steps
+        if self.ema:
+            self.ema.updates = steps
         for index, before in enumerate(self._all_before()):
             rows = self._rows[index * self._micro_rows :][: self._micro_rows]
             stored = (state[f"tbptt/{part}"][rows.start : rows.stop] for part in count())
-            self.carried[index] = before and map_state(partial(_next_beside, stored), before)
-
-    @property
-    def _rows(self) -> range:
-        return ranks.share(self.schedule.rows(ranks.world_size()))
-
-    @property
-    def _micro_rows(self) -> int:
-        return self.schedule.micro_batch_tokens // self.schedule.window
+            if before is not None:
+                self.carried[index] = _filled(before, stored)
 
     def _before(self, index: int, rows: int) -> State | None:
         """The state that a micro-batch starts from."""
@@ -120,16 +114,18 @@ class Stepper:
         return [self._before(index, len(rows)) for index, rows in enumerate(micro_batches)]
 
     def _weights(self) -> dict[str, Tensor]:
-        weights = dict(self.weights.master.named_parameters())
-        averages = zip(weights, self.average.values, strict=True) if self.average else ()
-        named = {f"model/{name}": tensor for name, tensor in self.weights.master.state_dict().items()}
-        return named | {f"average/{name}": value for name, value in averages}
+        master = self.weights.master
+        named = {f"model/{name}": tensor for name, tensor in master.state_dict().items()}
+        if self.ema:
+            for (name, _), value in zip(master.named_parameters(), self.ema.values, strict=True):
+                named[f"average/{name}"] = value
+        return named
 
     def _start_optimizing(self) -> None:
         model, decay = self.weights.master, self.schedule.ema_decay
         self.carried = {}
         self.optimizers = self.optim.build(model, self.runtime)
-        self.average = None if decay is None else EMA(model.parameters(), decay)
+        self.ema = None if decay is None else EMA(model.parameters(), decay)
 
     def _rounded(self, name: str, weight: Tensor) -> Tensor:
         bits = self.schedule.qat_embedding_bits if name == EMBEDDING else self.schedule.qat_bits
@@ -147,5 +143,6 @@ def _tensors(state: State | None) -> list[Tensor]:
     return [tensor for part in state or () if part is not None for tensor in part]
 
 
-def _next_beside(tensors: Iterator[Tensor], other: Tensor) -> Tensor:
-    return next(tensors).to(other.device, copy=True)
+def _filled(like: State, tensors: Iterator[Tensor]) -> State:
+    """The inverse of `_tensors`."""
+    return map_state(lambda tensor: next(tensors).to(tensor.device, copy=True), like)

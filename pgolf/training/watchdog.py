@@ -7,6 +7,7 @@ needs neither NCCL nor the main threads. The rank that has got least far is the 
 
 import faulthandler
 import json
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -53,11 +54,13 @@ class Watchdog:
     def _watch(self) -> None:
         last, still = None, 0
         while not self._ended.wait(self._patience / _LOOKS):
-            now = ranks.collectives(), self._looks_allowed
-            last, still = now, still + 1 if now == last else 0
+            allowed = self._looks_allowed
+            now = ranks.collectives(), allowed
+            still = still + 1 if now == last else 0
+            last = now
             if still > _LOOKS / 2:  # early, since ranks do not all stop at one moment
                 self._messenger.submit(self._report)
-            if still >= now[1]:
+            if still >= allowed:
                 self._end_run(still * self._patience / _LOOKS)
 
     def _report(self) -> None:
@@ -80,7 +83,7 @@ class Watchdog:
             faulthandler.dump_traceback(2)  # where it hangs, on standard error
         ranks.announce_failure(message)
         time.sleep(grace)  # the launcher kills the others when one has left, and the first has the log to write
-        ranks.abandon()
+        os._exit(1)  # an orderly exit would wait for the main thread and for the GPU
 
 
 def diagnose(reached: list[list[int]]) -> str:

@@ -1,6 +1,7 @@
 """FineWeb, from a stand-in for the Hub on loopback that serves a small text in the published layout."""
 
 import hashlib
+import json
 import os
 import shutil
 import sys
@@ -8,12 +9,13 @@ import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from test_prepare import prepare
 from tiny import TINY, command, configured, documents, write_jsonl
 
+from pgolf.cli import run_command
 from pgolf.data.shards import write_shards
 from pgolf.data.sidecars import write_sidecars
 from pgolf.data.tokenizer import Tokenizer
@@ -96,6 +98,14 @@ def hub(server, tokenizers, tmp_path, monkeypatch):
     write_jsonl(server.root / OFFICIAL / "datasets/docs_selected.jsonl", documents())
     monkeypatch.chdir(tmp_path)
     return server
+
+
+def prepare(*overrides, out):
+    """Run `pgolf data`, and return its figures."""
+    with mock.patch.object(sys, "argv", ["pgolf", *overrides, f"out='{out}'"]):
+        run_command("data")
+    [stats] = out.glob("**/stats.json")
+    return json.loads(stats.read_text())
 
 
 def val_bytes():

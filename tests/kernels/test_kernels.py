@@ -75,7 +75,7 @@ def test_fused_mlp_is_as_accurate_as_the_plain_one(rows, width, hidden, slope):
 
 
 @runs_kernels
-@pytest.mark.parametrize("copy_engine", [False, True])
+@pytest.mark.parametrize("tma", [False, True])
 @pytest.mark.parametrize(
     ("queries", "keys", "size", "span", "document"),
     [
@@ -86,10 +86,8 @@ def test_fused_mlp_is_as_accurate_as_the_plain_one(rows, width, hidden, slope):
         (200, 331, 128, 300, 1000),
     ],
 )
-def test_fused_segment_attention_is_as_accurate_as_the_plain_one(
-    monkeypatch, copy_engine, queries, keys, size, span, document
-):
-    monkeypatch.setattr("pgolf.kernels.attention.fused._has_copy_engine", lambda device: copy_engine)
+def test_fused_segment_attention_is_as_accurate_as_the_plain_one(monkeypatch, tma, queries, keys, size, span, document):
+    monkeypatch.setattr("pgolf.kernels.attention.fused._has_tma", lambda device: tma)
     tensors = [torch.randn(2, *shape, size) for shape in [(4, queries), (2, keys), (2, keys)]]
     reach = positions_in_documents(torch.rand(2, queries, device=DEVICE) < 1 / document, keys - queries) % span
     assert errors(fused_segment_attention, segment_attention, tensors, HALF, reach, span).max() < torch.finfo(HALF).eps
@@ -205,7 +203,7 @@ def test_kernels_compile_for_hopper():
 
 @pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
 def test_the_widest_attention_suits_a_consumer_card(monkeypatch):
-    monkeypatch.setattr("pgolf.kernels.attention.fused._has_copy_engine", lambda device: False)
+    monkeypatch.setattr("pgolf.kernels.attention.fused._has_tma", lambda device: False)
     heads = torch.empty(1, 2, 256, 128, dtype=torch.bfloat16, requires_grad=True)
     with compiling_for(86) as kernels:
         fused_segment_attention(heads, heads, heads, torch.zeros(1, 256).long(), 2048).sum().backward()

@@ -50,10 +50,10 @@ def test_no_position_sees_a_later_one():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_sampling_on_the_cached_state_equals_rerunning_the_prefix(device):
     model = random_model().for_runtime(Runtime(device, "float32"))
-    chances = torch.rand(3, 40, device=device)
-    tokens = sample(model, torch.tensor([5, 6, 7], device=device), chances, 0.8)
+    quantiles = torch.rand(3, 40, device=device)
+    tokens = sample(model, torch.tensor([5, 6, 7], device=device), quantiles, 0.8)
     assert tokens[:, 0].tolist() == [5, 6, 7]
-    assert torch.equal(tokens[:, 1:], draw(model.logits(model(tokens[:, :-1])[0]) / 0.8, chances))
+    assert torch.equal(tokens[:, 1:], draw(model.logits(model(tokens[:, :-1])[0]) / 0.8, quantiles))
 
 
 def test_draws_follow_the_distribution():

@@ -93,10 +93,10 @@ def test_split_and_whole_packed_rows_agree(documents, piece):
 
 
 def test_sampling_respects_documents():
-    model, chances = random_model(*LOOPED, "model.vocab_size=6"), torch.rand(3, 40)
-    tokens = sample(model, torch.tensor([1, 2, 3]), chances, 5.0)
+    model, quantiles = random_model(*LOOPED, "model.vocab_size=6"), torch.rand(3, 40)
+    tokens = sample(model, torch.tensor([1, 2, 3]), quantiles, 5.0)
     assert (tokens[:, 1:] == 1).any()
-    assert torch.equal(tokens[:, 1:], draw(model.logits(model(tokens[:, :-1])[0]) / 5, chances))
+    assert torch.equal(tokens[:, 1:], draw(model.logits(model(tokens[:, :-1])[0]) / 5, quantiles))
 
 
 @pytest.mark.parametrize("option", OPTIONS)
@@ -139,7 +139,7 @@ def test_the_loop_turns_on_mid_run_with_no_new_graph(tmp_path, monkeypatch):
 
 def test_the_rate_has_a_floor():
     schedule = configured("experiment=recurrent11_minute").train
-    assert [schedule.rate(step, 600 - step) for step in (0, 150, 375, 590)] == [1, 1, 0.5, 0.1]
+    assert [schedule.lr_scale(step, 600 - step) for step in (0, 150, 375, 590)] == [1, 1, 0.5, 0.1]
 
 
 def test_clipping_and_decay():

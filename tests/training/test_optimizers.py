@@ -36,7 +36,7 @@ class Published:
     clip: float = np.inf
     beta2: float = 0.95
 
-    def step(self, weights, gradients, memory, index, rate):
+    def step(self, weights, gradients, memory, index, lr_scale):
         norm = np.sqrt(sum(np.sum(gradient**2) for gradient in gradients.values()))
         for name, weight in weights.items():
             gradient, state = gradients[name] * min(1, self.clip / norm), memory.setdefault(name, {})
@@ -46,7 +46,7 @@ class Published:
                 (lr, decay), direction = self.matrix, self.muon(gradient, state, index)
             else:
                 (lr, decay), direction = self.scalar, self.adam(gradient, state)
-            weights[name] = (1 - rate * lr * decay) * weight - rate * lr * direction
+            weights[name] = (1 - lr_scale * lr * decay) * weight - lr_scale * lr * direction
 
     def adam(self, gradient, state):
         t = state["t"] = state.get("t", 0) + 1
@@ -97,12 +97,12 @@ def test_steps_follow_the_published_formulas(recipe, kind):
     optimizers = configured(f"optim={recipe}").optim.build(model, CPU)
     weights = {name: parameter.detach().double().numpy() for name, parameter in model.named_parameters()}
     # Before, during and after the momentum's warm-up. The gradients' norm is on either side of the clip.
-    for index, rate, size in [(0, 1, 1e-2), (1, 1, 1e-3), (250, 0.7, 1e-2), (900, 1, 1e-3), (4000, 0.4, 1e-2)]:
+    for index, lr_scale, size in [(0, 1, 1e-2), (1, 1, 1e-3), (250, 0.7, 1e-2), (900, 1, 1e-3), (4000, 0.4, 1e-2)]:
         gradients = {name: size * random.standard_normal(weight.shape) for name, weight in weights.items()}
         for name, parameter in model.named_parameters():
             parameter.grad = torch.from_numpy(gradients[name]).float()
-        optimizers.step(index, rate)
-        PUBLISHED[recipe].step(weights, gradients, memory, index, rate)
+        optimizers.step(index, lr_scale)
+        PUBLISHED[recipe].step(weights, gradients, memory, index, lr_scale)
         for name, parameter in model.named_parameters():
             np.testing.assert_allclose(parameter.detach(), weights[name], atol=5e-6, rtol=0, err_msg=f"{name}, {index}")
 

@@ -85,13 +85,13 @@ def test_the_average_replaces_the_weights(tmp_path):
 
 def test_warm_down_by_steps():
     schedule = configured("experiment=hybrid7_minute").train
-    rates = [schedule.rate(step, schedule.steps_left(step, 0.0)) for step in (0, 300, 450, 599)]
+    rates = [schedule.lr_scale(step, schedule.steps_left(step, 0.0)) for step in (0, 300, 450, 599)]
     assert rates == [1, 1, 0.5, 1 / 300]
 
 
 def test_warm_down_by_the_clock():
     schedule = configured("experiment=hybrid7").train
-    rates = [schedule.rate(step, schedule.steps_left(step, step * 0.1)) for step in (0, 3000, 4700, 5990)]
+    rates = [schedule.lr_scale(step, schedule.steps_left(step, step * 0.1)) for step in (0, 3000, 4700, 5990)]
     assert rates == pytest.approx([1, 1, 0.5, 10 / 2600], abs=1e-3)
 
 

@@ -46,7 +46,9 @@ def segment_attention(query: Tensor, key: Tensor, value: Tensor, reach: Tensor, 
 
     Nothing will read the gradients of the first `frozen` keys and values, so a back end may leave them undefined.
     """
-    earlier, positions, results = key.shape[2] - query.shape[2], torch.arange(key.shape[2], device=key.device), []
+    earlier = key.shape[2] - query.shape[2]
+    positions = torch.arange(key.shape[2], device=key.device)
+    results = []
     # A whole packed row's mask would take gigabytes. Blocks are counted, so that lengths can share a compiled graph.
     for start in range(0, (query.shape[2] + _BLOCK - 1) // _BLOCK * _BLOCK, _BLOCK):
         block, sources = slice(start, start + _BLOCK), slice(max(0, earlier + start - span), earlier + start + _BLOCK)

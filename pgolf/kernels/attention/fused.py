@@ -140,13 +140,13 @@ def segment_attention_key_kernel(  # type: ignore[no-untyped-def]
     _store(d_value, d_v, row, start, keys, kv_head, KV_HEADS)
 
 
-def _has_copy_engine(device: torch.device) -> bool:
+def _has_tma(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 9
 
 
 def _source(tensor: Tensor, tokens: int) -> Tensor | TensorDescriptor:
-    """Hopper's copy engine fetches whole tiles. On earlier chips, Triton would imitate it an element at a time."""
-    if not _has_copy_engine(tensor.device):
+    """Hopper's TMA fetches whole tiles. On earlier chips, Triton would imitate it an element at a time."""
+    if not _has_tma(tensor.device):
         return tensor
     rows, length, heads, size = tensor.shape
     width = heads * size

@@ -1,4 +1,4 @@
-"""The scan itself. One program walks one lane through time, chunk by chunk, with its memory in registers.
+"""The scan itself. One program walks one strip through time, chunk by chunk, with its memory in registers.
 
 Both kernels use every register that they may, and a spilled one is slow to come back, since streaming tiles flush
 the L1 cache. The order of their statements is chosen for that: after a change, look at the compiler's stack size.
@@ -15,21 +15,21 @@ from pgolf.kernels.scan.fused.tokens import ELAPSED, ORIGIN, OWN
 
 @triton.jit
 def _place(d: tl.constexpr) -> tuple:
-    """This program's lane, head and group, counted through the whole batch; its sequence; its first column."""
-    lane = tl.program_id(0).to(tl.int64)
-    head = lane // d.parts
-    return lane, head, head // (d.heads // d.groups), lane // d.lanes, lane % d.lanes * d.values
+    """This program's strip, head and group, counted through the whole batch; its sequence; its first column."""
+    strip = tl.program_id(0).to(tl.int64)
+    head = strip // d.parts
+    return strip, head, head // (d.heads // d.groups), strip // d.strips, strip % d.strips * d.values
 
 
 @triton.jit
-def _memory_tile(memory: tl.tensor, lane: tl.tensor, d: tl.constexpr) -> tuple:
-    pointers = memory + lane * d.values * d.state_size + tile(d.values, d.keys, d.state_size)
+def _memory_tile(memory: tl.tensor, strip: tl.tensor, d: tl.constexpr) -> tuple:
+    pointers = memory + strip * d.values * d.state_size + tile(d.values, d.keys, d.state_size)
     return pointers, tl.arange(0, d.keys)[None, :] < d.state_size
 
 
 @triton.jit
 def _value_tile(chunk: tl.tensor, length: tl.tensor, d: tl.constexpr) -> tuple:
-    """Offsets of a lane's chunk in `projected` and in y, and which of its tokens exist."""
+    """Offsets of a strip's chunk in `projected` and in y, and which of its tokens exist."""
     time, channel = chunk * d.chunk + tl.arange(0, d.chunk)[:, None], tl.arange(0, d.values)[None, :]
     return time * d.width + channel, time * (d.heads * d.head_size) + channel, time < length
 
@@ -58,7 +58,7 @@ def scan_chunks(
     d: tl.constexpr,
 ) -> None:
     """`memory` holds the first memory before, and the last after. `entering`, unless None, gets each chunk's."""
-    lane, head, group, batch, column = _place(d)
+    strip, head, group, batch, column = _place(d)
     chunks = tl.cdiv(length, d.chunk)
     dtype: tl.constexpr = projected.dtype.element_ty
     projected += batch * length * d.width + column
@@ -69,7 +69,7 @@ def scan_chunks(
     b_bias += head % d.heads * d.state_size
     c_bias += head % d.heads * d.state_size
     skip = tl.load(skip + head % d.heads).to(tl.float32)
-    memory, real = _memory_tile(memory, lane, d)
+    memory, real = _memory_tile(memory, strip, d)
     m = tl.load(memory, real, 0.0)
 
     for index in tl.range(chunks, num_stages=3 if d.pipelined else 1, disable_licm=True):
@@ -82,7 +82,7 @@ def scan_chunks(
 
         rounded = m.to(dtype)
         if entering is not None:
-            store_channels(entering + (lane * chunks + chunk) * d.values * d.keys, rounded, d)
+            store_channels(entering + (strip * chunks + chunk) * d.values * d.keys, rounded, d)
         scores = dot(q, tl.trans(k), None, d)
         reads = dot(q, tl.trans(rounded), None, d) * tl.exp2(elapsed)[:, None]
         lag = tl.arange(0, d.chunk)[:, None] - tl.arange(0, d.chunk)[None, :]
@@ -119,7 +119,7 @@ def scan_chunks_backward(
 
     Square tiles are (writer, reader) here, the transpose of the forward pass's, as two of their three uses want.
     """
-    lane, head, group, batch, column = _place(d)
+    strip, head, group, batch, column = _place(d)
     chunks = tl.cdiv(length, d.chunk)
     dtype: tl.constexpr = projected.dtype.element_ty
     projected += batch * length * d.width + column
@@ -132,7 +132,7 @@ def scan_chunks_backward(
     b_bias += head % d.heads * d.state_size
     c_bias += head % d.heads * d.state_size
     skip = tl.load(skip + head % d.heads).to(tl.float32)
-    pointers, real = _memory_tile(d_memory, lane, d)
+    pointers, real = _memory_tile(d_memory, strip, d)
     d_m = tl.load(pointers, real, 0.0)
 
     for index in tl.range(chunks, num_stages=2 if d.pipelined else 1, disable_licm=True):
@@ -153,7 +153,7 @@ def scan_chunks_backward(
         # Always true. Triton requests the next chunk's tiles at the end of a loop's body, but ahead of a branch:
         # so they travel during the products, and need no second buffer.
         if chunk >= 0:
-            block = lane * chunks + chunk
+            block = strip * chunks + chunk
             rounded = d_m.to(dtype)
             d_m = dot(tl.trans(d_recalled), q, d_m * tl.exp2(total), d)
 

@@ -35,20 +35,20 @@ class Layout:
 
     # Sides of tiles: powers of two.
     chunk: int  # tokens
-    values: int  # channels of a head that one program takes; such a part of a head is a lane
+    values: int  # channels of a head that one program takes; such a part of a head is a strip
     keys: int  # the state size, padded
     half: int  # keys are rotated half by half, so that a half that does not turn costs nothing
     pairs: int  # the angles, padded to fill the halves that turn
     run: int  # adjacent pairs of a thread in a stored tile: see fragments.py
-    group_tile: int  # the lanes of a group, padded
+    group_tile: int  # the strips of a group, padded
     head_tile: int  # the heads, padded
 
-    parts: int  # lanes in a head
-    lanes: int
+    parts: int  # strips in a head
+    strips: int
     turning_halves: int
-    weights: int  # floats in a chunk's gradients of b_norm, c_norm, dt_bias, skip, and each lane's two biases
+    weights: int  # floats in a chunk's gradients of b_norm, c_norm, dt_bias, skip, and each strip's two biases
     exact: bool  # float32 inputs: no approximate instructions, and three tf32 products for each one
-    warps: int  # of a program that walks a lane
+    warps: int  # of a program that walks a strip
     pipelined: bool  # whether tiles are fetched into shared memory ahead of their use
 
 
@@ -62,7 +62,7 @@ def plan(shape: ScanShape, dtype: torch.dtype, capability: tuple[int, int]) -> L
     values = math.gcd(shape.head_size, side)
     parts = shape.head_size // values
     turning_halves = 1 if 4 * shape.angles <= keys else 2
-    lanes, head_tile = shape.heads * parts, next_power_of_2(shape.heads)
+    strips, head_tile = shape.heads * parts, next_power_of_2(shape.heads)
     v, b, c, delta, a, tau, omega, width = accumulate(shape.sections)
     return Layout(
         *(shape.heads, shape.head_size, shape.state_size, shape.groups, shape.angles),
@@ -73,12 +73,12 @@ def plan(shape: ScanShape, dtype: torch.dtype, capability: tuple[int, int]) -> L
         half=keys // 2,
         pairs=turning_halves * keys // 4,
         run=min(keys // 16, 4),
-        group_tile=max(16, next_power_of_2(lanes // shape.groups)),
+        group_tile=max(16, next_power_of_2(strips // shape.groups)),
         head_tile=head_tile,
         parts=parts,
-        lanes=lanes,
+        strips=strips,
         turning_halves=turning_halves,
-        weights=2 * (keys + head_tile + lanes * keys),
+        weights=2 * (keys + head_tile + strips * keys),
         exact=exact,
         warps=4 if keys <= 64 else 8,
         pipelined=not exact and keys <= 64 and tuned,

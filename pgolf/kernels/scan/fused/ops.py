@@ -71,7 +71,7 @@ def _allocate(
         steps=_floats(projected, batch, d.heads, chunks, 4, d.chunk),
         rates=_floats(projected, batch, chunks, d.pairs, d.chunk),
         angles=projected.new_empty(batch, d.heads, chunks, d.chunk, d.pairs, dtype=None if d.exact else torch.float16),
-        entering=projected.new_empty(batch, d.lanes, chunks if training else 0, d.values, d.keys),
+        entering=projected.new_empty(batch, d.strips, chunks if training else 0, d.values, d.keys),
     )
     y, last_token = projected.new_empty(batch, length, d.heads * d.head_size), projected.new_empty(batch, 1, d.width)
     angle, memory = _floats(y, batch, d.heads, d.angles), _floats(y, batch, d.heads, d.head_size, d.state_size)
@@ -106,7 +106,7 @@ def _forward(
         angle.zero_()
         memory.zero_()
     accumulate_angles[(batch * d.heads,)](rates, steps, angle, angles, chunks, d)
-    scan_chunks[(batch * d.lanes,)](
+    scan_chunks[(batch * d.strips,)](
         *(projected, normed, steps, angles, w.b_bias, w.c_bias, w.skip),
         *(memory, entering if training else None, y, length, d),
         num_warps=d.warps,
@@ -133,30 +133,30 @@ def _backward(
     d_y = torch.zeros_like(y) if d_y is None else d_y.contiguous()
     d_memory = torch.zeros_like(memory) if d_last_memory is None else torch.empty_like(memory).copy_(d_last_memory)
 
-    def per_lane(*size: int) -> Tensor:
-        return _floats(y, batch, d.lanes, chunks, *size)
+    def per_strip(*size: int) -> Tensor:
+        return _floats(y, batch, d.strips, chunks, *size)
 
     d_projected = torch.empty_like(projected)
-    d_rotated = y.new_empty(batch, d.lanes, chunks, 2, d.chunk, d.keys)  # keys, then queries
-    d_steps = per_lane(d.chunk, 4)  # named in tokens.py
-    d_entering = per_lane(d.pairs, 2)  # of the scale and the angles of the memory that enters each chunk
-    scan_chunks_backward[(batch * d.lanes,)](
+    d_rotated = y.new_empty(batch, d.strips, chunks, 2, d.chunk, d.keys)  # keys, then queries
+    d_steps = per_strip(d.chunk, 4)  # named in tokens.py
+    d_entering = per_strip(d.pairs, 2)  # of the scale and the angles of the memory that enters each chunk
+    scan_chunks_backward[(batch * d.strips,)](
         *(projected, normed, steps, angles, w.b_bias, w.c_bias, w.skip, entering, y, d_y),
         *(d_memory, d_projected, d_rotated, d_steps, d_entering, length, d),
         num_warps=d.warps,
         num_stages=1,
     )
 
-    # Every turn also turns the last angle and the last memory. One lane of each head accounts for that.
-    first_lanes = d_entering[:, :: d.parts, :, : d.angles, 1]
+    # Every turn also turns the last angle and the last memory. One strip of each head accounts for that.
+    first_strips = d_entering[:, :: d.parts, :, : d.angles, 1]
     if d_last_angle is not None:
-        first_lanes -= d_last_angle[:, :, None]
+        first_strips -= d_last_angle[:, :, None]
     if d_last_memory is not None:
         torque = memory[..., 0::2] * d_last_memory[..., 1::2] - memory[..., 1::2] * d_last_memory[..., 0::2]
-        first_lanes -= torque[..., : d.angles].sum(2, keepdim=True)
+        first_strips -= torque[..., : d.angles].sum(2, keepdim=True)
 
     d_normed, d_rates = torch.empty_like(normed), _floats(y, batch, d.groups, chunks, d.chunk, d.pairs)
-    d_dt_by_angles, d_weights = per_lane(d.turning_halves, d.chunk), _floats(y, batch * chunks, d.weights)
+    d_dt_by_angles, d_weights = per_strip(d.turning_halves, d.chunk), _floats(y, batch * chunks, d.weights)
     rotate_backward[(batch * d.groups * chunks * 2,)](
         *(normed, steps, rates, angles, w.b_bias, w.c_bias, d_rotated, d_entering),
         *(d_normed, d_rates, d_dt_by_angles, d_weights, chunks, d),
@@ -182,7 +182,7 @@ def _backward(
 def _step(projected: Tensor, weights: list[Tensor], state: list[Tensor], sizes: list[int]) -> list[Tensor]:
     """y and the four parts of the next state."""
     d, outputs = _layout(sizes, projected), _allocate_step(projected, weights, state, sizes)
-    scan_step[(len(projected) * d.lanes,)](projected, *weights, *state, *outputs, d)
+    scan_step[(len(projected) * d.strips,)](projected, *weights, *state, *outputs, d)
     return outputs
 
 
@@ -217,7 +217,7 @@ def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     d_projected, d_weights, *d_start = _backward(projected, weights, start, outputs, grads[:4], ctx.sizes)
 
     d = _layout(ctx.sizes, projected)
-    widths = [d.keys, d.keys, d.head_tile, d.head_tile, d.lanes * 2 * d.keys]
+    widths = [d.keys, d.keys, d.head_tile, d.head_tile, d.strips * 2 * d.keys]
     d_b_norm, d_c_norm, d_dt_bias, d_skip, d_biases = d_weights.split(widths)
     d_b_bias, d_c_bias = d_biases.view(d.heads, d.parts, 2, d.keys).transpose(0, 2).sum(1)
     padded = ScanWeights(d_dt_bias, d_b_bias, d_c_bias, d_b_norm, d_c_norm, d_skip)

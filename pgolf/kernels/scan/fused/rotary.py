@@ -91,11 +91,11 @@ def rotate_backward(
     chunks: tl.tensor,
     d: tl.constexpr,
 ) -> None:
-    """One program turns half the channels of one chunk's gradients back, and sums them over a group's lanes."""
+    """One program turns half the channels of one chunk's gradients back, and sums them over a group's strips."""
     half, block = tl.program_id(0) % 2, (tl.program_id(0) // 2).to(tl.int64)
-    group, chunk = block // chunks, block % chunks  # groups, heads and lanes count through the whole batch
+    group, chunk = block // chunks, block % chunks  # groups, heads and strips count through the whole batch
     batch = group // d.groups
-    group_lanes: tl.constexpr = d.lanes // d.groups
+    group_strips: tl.constexpr = d.strips // d.groups
     area: tl.constexpr = d.chunk * d.keys
     token = tl.arange(0, d.chunk)
     channel, pair = half * d.half + tl.arange(0, d.half), half * (d.half // 2) + tl.arange(0, d.half // 2)
@@ -104,24 +104,24 @@ def rotate_backward(
     d_b_bias, d_c_bias = zeros(d.group_tile, d.half), zeros(d.group_tile, d.half)
     member = tl.arange(0, d.group_tile)[:, None]
     d_weights += (batch * chunks + chunk) * d.weights + 2 * (d.keys + d.head_tile)
-    d_biases = d_weights + (group % d.groups * group_lanes + member) * 2 * d.keys + channel[None, :]
+    d_biases = d_weights + (group % d.groups * group_strips + member) * 2 * d.keys + channel[None, :]
 
     if half < d.turning_halves:
         b = load_channels(normed + 2 * block * area + offset, d.chunk, d.half, d)
         c = load_channels(normed + (2 * block + 1) * area + offset, d.chunk, d.half, d)
         rate = tl.load(rates + ((batch * chunks + chunk) * d.pairs + pair[None, :]) * d.chunk + token[:, None])
         d_rate = zeros(d.chunk, d.half // 2)
-        for index in tl.range(group_lanes, num_stages=4 if d.pipelined else 1):
-            lane = group * group_lanes + index
-            head = lane // d.parts
-            lane_block, head_block = lane * chunks + chunk, head * chunks + chunk
+        for index in tl.range(group_strips, num_stages=4 if d.pipelined else 1):
+            strip = group * group_strips + index
+            head = strip // d.parts
+            strip_block, head_block = strip * chunks + chunk, head * chunks + chunk
             cos, sin = _load_turns(angles + head_block * d.chunk * d.pairs, half, d)
-            d_key = load_channels(d_rotated + 2 * lane_block * area + offset, d.chunk, d.half, d)
-            d_query = load_channels(d_rotated + (2 * lane_block + 1) * area + offset, d.chunk, d.half, d)
+            d_key = load_channels(d_rotated + 2 * strip_block * area + offset, d.chunk, d.half, d)
+            d_query = load_channels(d_rotated + (2 * strip_block + 1) * area + offset, d.chunk, d.half, d)
             key = widen(b, d) + load_vector(b_bias + head % d.heads * d.state_size, channel[None, :], d.state_size)
             query = widen(c, d) + load_vector(c_bias + head % d.heads * d.state_size, channel[None, :], d.state_size)
             # Turning the entering memory and all that follows together changes nothing, hence the sign.
-            d_turn = -tl.load(d_entering + (lane_block * d.pairs + pair[None, :]) * 2 + 1)
+            d_turn = -tl.load(d_entering + (strip_block * d.pairs + pair[None, :]) * 2 + 1)
             dt = tl.load(steps + (head_block * 4 + DT) * d.chunk + token[:, None])
             d_key, d_query = rotate(widen(d_key, d), cos, -sin), rotate(widen(d_query, d), cos, -sin)
             d_b, d_c = d_b + d_key, d_c + d_query
@@ -133,21 +133,21 @@ def rotate_backward(
             d_turn -= dot((token[:, None] > token[None, :]).to(b.dtype), d_angle.to(b.dtype), None, d)
             d_rate += d_turn * dt
             d_dt = tl.sum(d_turn * rate, 1)
-            tl.store(d_dt_by_angles + (lane_block * d.turning_halves + half) * d.chunk + token, d_dt)
+            tl.store(d_dt_by_angles + (strip_block * d.turning_halves + half) * d.chunk + token, d_dt)
         tl.store(d_rates + (block * d.chunk + token[:, None]) * d.pairs + pair[None, :], d_rate)
     else:
-        for index in tl.range(group_lanes, num_stages=4 if d.pipelined else 1):
-            lane_block = (group * group_lanes + index) * chunks + chunk
-            d_key = load_channels(d_rotated + 2 * lane_block * area + offset, d.chunk, d.half, d)
-            d_query = load_channels(d_rotated + (2 * lane_block + 1) * area + offset, d.chunk, d.half, d)
+        for index in tl.range(group_strips, num_stages=4 if d.pipelined else 1):
+            strip_block = (group * group_strips + index) * chunks + chunk
+            d_key = load_channels(d_rotated + 2 * strip_block * area + offset, d.chunk, d.half, d)
+            d_query = load_channels(d_rotated + (2 * strip_block + 1) * area + offset, d.chunk, d.half, d)
             d_b, d_c = d_b + d_key, d_c + d_query
             d_b_bias = _with_sum(d_b_bias, index, d_key, d_key.dtype, d)
             d_c_bias = _with_sum(d_c_bias, index, d_query, d_key.dtype, d)
 
     store_channels(d_normed + 2 * block * area + offset, d_b, d)
     store_channels(d_normed + (2 * block + 1) * area + offset, d_c, d)
-    tl.store(d_biases, d_b_bias, member < group_lanes)
-    tl.store(d_biases + d.keys, d_c_bias, member < group_lanes)
+    tl.store(d_biases, d_b_bias, member < group_strips)
+    tl.store(d_biases + d.keys, d_c_bias, member < group_strips)
 
 
 @triton.jit

@@ -46,14 +46,14 @@ def scan_step(
     new_value: tl.tensor,
     d: tl.constexpr,
 ) -> None:
-    """One program takes one lane. The lanes of a head all store the same angle and key."""
-    lane = tl.program_id(0).to(tl.int64)
-    batch_head = lane // d.parts
+    """One program takes one strip. The strips of a head all store the same angle and key."""
+    strip = tl.program_id(0).to(tl.int64)
+    batch_head = strip // d.parts
     head = batch_head % d.heads
-    row = projected + lane // d.lanes * d.width
+    row = projected + strip // d.strips * d.width
     channel, pair = tl.arange(0, d.keys)[None, :], tl.arange(0, d.half)[None, :]
-    columns = row + lane % d.lanes * d.values + tl.arange(0, d.values)[:, None]
-    values = lane * d.values + tl.arange(0, d.values)[:, None]
+    columns = row + strip % d.strips * d.values + tl.arange(0, d.values)[:, None]
+    values = strip * d.values + tl.arange(0, d.values)[:, None]
     real = channel < d.state_size
 
     m = tl.load(memory + values * d.state_size + channel, real, 0.0)

@@ -27,7 +27,7 @@ ORIGIN = tl.constexpr(1)  # ELAPSED − log₂ both: token t reads an earlier s 
 OWN = tl.constexpr(2)  # λΔ, the weight with which a token reads itself
 DT = tl.constexpr(3)
 
-# The last axis of `d_steps`, (batch, lanes, chunks, chunk, 4): the gradients of
+# The last axis of `d_steps`, (batch, strips, chunks, chunk, 4): the gradients of
 D_ELAPSED = tl.constexpr(0)  # ELAPSED in nats, as far as the token's own query and key go
 D_BOTH = tl.constexpr(1)  # the weight with which later tokens read the token
 D_OWN = tl.constexpr(2)
@@ -115,11 +115,11 @@ def prepare_tokens(
 
 
 @triton.jit
-def _lane_sum(pointers: tl.tensor, lane_stride: tl.tensor, mask: tl.tensor, d: tl.constexpr) -> tl.tensor:
-    """The sum over a head's lanes, from pointers to its first."""
+def _strip_sum(pointers: tl.tensor, strip_stride: tl.tensor, mask: tl.tensor, d: tl.constexpr) -> tl.tensor:
+    """The sum over a head's strips, from pointers to its first."""
     total = tl.load(pointers, mask, 0.0)
     for part in range(1, d.parts):
-        total += tl.load(pointers + part * lane_stride, mask, 0.0)
+        total += tl.load(pointers + part * strip_stride, mask, 0.0)
     return total
 
 
@@ -162,20 +162,20 @@ def prepare_tokens_backward(
     else:
         token, head = tl.arange(0, d.chunk)[:, None], tl.arange(0, d.head_tile)[None, :]
         real = inside & (head < d.heads)
-        lane_block = (batch * d.lanes + head * d.parts) * chunks + chunk
-        here, lane_stride = d_steps + (lane_block * d.chunk + token) * 4, chunks * d.chunk * 4
-        d_elapsed = _lane_sum(here + D_ELAPSED, lane_stride, real, d)
-        d_own = _lane_sum(here + D_OWN, lane_stride, real, d) + _lane_sum(here + D_BOTH, lane_stride, real, d)
-        d_skip = _lane_sum(here + D_SKIP, lane_stride, real, d)
+        strip_block = (batch * d.strips + head * d.parts) * chunks + chunk
+        here, strip_stride = d_steps + (strip_block * d.chunk + token) * 4, chunks * d.chunk * 4
+        d_elapsed = _strip_sum(here + D_ELAPSED, strip_stride, real, d)
+        d_own = _strip_sum(here + D_OWN, strip_stride, real, d) + _strip_sum(here + D_BOTH, strip_stride, real, d)
+        d_skip = _strip_sum(here + D_SKIP, strip_stride, real, d)
         # A late write is that of the token before, or of the one that the incoming state holds.
-        d_late = _lane_sum(here - 4 + D_BOTH, lane_stride, real & (time > 0), d)
+        d_late = _strip_sum(here - 4 + D_BOTH, strip_stride, real & (time > 0), d)
         d_late += tl.where(time == 0, load_vector(d_first_late + batch * d.heads, head, d.heads), 0.0)
-        stretches = d_entering + (lane_block * d.pairs + tl.arange(0, d.pairs)[:, None]) * 2
-        d_stretch = _lane_sum(stretches, chunks * d.pairs * 2, head < d.heads, d)
+        stretches = d_entering + (strip_block * d.pairs + tl.arange(0, d.pairs)[:, None]) * 2
+        d_stretch = _strip_sum(stretches, chunks * d.pairs * 2, head < d.heads, d)
         d_dt, d_rate = zeros(d.chunk, d.head_tile), zeros(d.chunk, d.pairs)
         for half in range(d.turning_halves):
-            by_angles = d_dt_by_angles + (lane_block * d.turning_halves + half) * d.chunk + token
-            d_dt += _lane_sum(by_angles, chunks * d.turning_halves * d.chunk, real, d)
+            by_angles = d_dt_by_angles + (strip_block * d.turning_halves + half) * d.chunk + token
+            d_dt += _strip_sum(by_angles, chunks * d.turning_halves * d.chunk, real, d)
         for group in range(d.groups):
             row = ((batch * d.groups + group) * chunks + chunk) * d.chunk + token
             d_rate += tl.load(d_rates + row * d.pairs + tl.arange(0, d.pairs)[None, :])
