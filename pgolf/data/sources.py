@@ -32,6 +32,7 @@ _CACHE_LAYOUT = 2  # part of every key: raise it when the same files would give 
 @dataclass(frozen=True)
 class Source(Settings, ABC):
     component: ClassVar[str]
+    _may_spell_freely: ClassVar[bool] = True  # it is handed the tokenizer, so unusual tokens only earn a warning
 
     train: str | None
     val: str | None
@@ -90,8 +91,8 @@ class Source(Settings, ABC):
         )
 
     def _check_maker(self, shards: list[Path], tokenizer: Tokenizer) -> None:
-        """A source that is handed the tokenizer may spell its text as it likes, so its tokens alone only warn."""
         if reason := mismatch(check_manifests(shards, tokenizer), tokenizer):
+            require(self._may_spell_freely, reason)
             log.warning(f"It seems that {reason}")
 
     def _has_sidecars(self, split: Split) -> bool:
@@ -101,6 +102,7 @@ class Source(Settings, ABC):
 @dataclass(frozen=True)
 class Shards(Source):
     component = "shards"
+    _may_spell_freely = False
 
     def shards(self, split: Split, tokenizer: Tokenizer, cache: Path) -> list[Path]:
         return self.files(split, cache)
@@ -109,10 +111,6 @@ class Shards(Source):
         files = [file for file in without_sidecars(super().files(split, cache)) if file.name not in MANIFESTS.values()]
         require(files, f"data.{split}={getattr(self, split)} matches only byte sidecars; name the shards of tokens")
         return files
-
-    def _check_maker(self, shards: list[Path], tokenizer: Tokenizer) -> None:
-        if reason := mismatch(check_manifests(shards, tokenizer), tokenizer):
-            raise UserError(reason)
 
 
 @dataclass(frozen=True)

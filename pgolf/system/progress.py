@@ -3,10 +3,9 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -16,11 +15,6 @@ from pgolf.system import ranks
 log = logging.getLogger("pgolf")
 
 _SECONDS_BETWEEN_LINES = 10
-
-
-class Advance(Protocol):
-    def __call__(self, done: float, note: str = "") -> None:
-        """Say that the share `done` of the work is finished."""
 
 
 class _Terminal(logging.Handler):
@@ -47,20 +41,20 @@ def logging_to(path: Path | None) -> Iterator[None]:
 
 
 @contextmanager
-def progress(title: str) -> Iterator[Advance]:
+def progress(title: str) -> Iterator[Callable[[float], None]]:
+    """Yields a function that takes the share of the work that is done."""
     on_terminal = sys.stdout.isatty() and ranks.rank() == 0
     columns = TextColumn(title, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    notes = TextColumn("{task.description}", markup=False)
     started = last_line = time.monotonic()
-    with Progress(*columns, notes, console=Console(), transient=True, disable=not on_terminal) as bar:
+    with Progress(*columns, console=Console(), transient=True, disable=not on_terminal) as bar:
         task = bar.add_task("", total=1)
 
-        def advance(done: float, note: str = "") -> None:
+        def advance(done: float) -> None:
             nonlocal last_line
             now = time.monotonic()
-            bar.update(task, completed=done, description=note)
+            bar.update(task, completed=done)
             if not on_terminal and now - last_line > _SECONDS_BETWEEN_LINES and done > 0:
-                log.info(f"{title}: {done:.0%}, {(now - started) * (1 - done) / done:.0f} s to go  {note}".rstrip())
+                log.info(f"{title}: {done:.0%}, {(now - started) * (1 - done) / done:.0f} s to go")
                 last_line = now
 
         yield advance

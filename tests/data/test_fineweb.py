@@ -82,12 +82,11 @@ def server(tmp_path_factory):
         server.shutdown()
 
 
-@pytest.fixture(autouse=True)
-def hub(server, tokenizers, tmp_path, monkeypatch):
-    """The server with fresh repositories, and an empty working directory."""
-    server.root, server.requests, server.sent, server.faults = tmp_path / "hub", 0, [], {}
+@pytest.fixture(scope="module")
+def repositories(tokenizers, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repositories")
     for name, (repository, variant, model) in PUBLISHED.items():
-        root, tokenizer = server.root / repository / "datasets", tokenizers[name]
+        root, tokenizer = folder / repository / "datasets", tokenizers[name]
         (dataset := root / f"datasets/fineweb10B_{variant}").mkdir(parents=True)
         (root / "tokenizers").mkdir()
         (root / "tokenizers" / model).write_bytes(tokenizer.model)
@@ -95,7 +94,15 @@ def hub(server, tokenizers, tmp_path, monkeypatch):
         if tokenizer.caseops:
             write_sidecars(dataset, tokenizer, 10**8, "fineweb_val_")
         write_shards(tokenizer.encode(documents()[12:]), dataset, 2000, "fineweb_train_")
-    write_jsonl(server.root / OFFICIAL / "datasets/docs_selected.jsonl", documents())
+    write_jsonl(folder / OFFICIAL / "datasets/docs_selected.jsonl", documents())
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def hub(server, repositories, tmp_path, monkeypatch):
+    """The server with fresh repositories, and an empty working directory."""
+    server.root = shutil.copytree(repositories, tmp_path / "hub")
+    server.requests, server.sent, server.faults = 0, [], {}
     monkeypatch.chdir(tmp_path)
     return server
 

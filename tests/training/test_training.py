@@ -24,7 +24,7 @@ TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=3000)
 
 
 def fit(folder, optim=OPTIM, runtime=CPU, clock=time.perf_counter, saver=None, **changes):
-    model, curve = random_model(), []
+    model, curve = random_model("model.layers=MA"), []
     schedule = replace(SCHEDULE, **{"steps": 4, "log_every": 1, **changes})
     training = train(
         model, stream_of(TOKENS, folder / str(ranks.rank())), schedule, optim, runtime, curve.append, clock, saver
@@ -186,9 +186,14 @@ def _fit_twice(folder):
     return first
 
 
+@pytest.fixture(scope="module")
+def on_one_rank(tmp_path_factory):
+    return _fit_with_a_slow_first_rank(tmp_path_factory.mktemp("one_rank"))
+
+
 @pytest.mark.parametrize("processes", [2, 3])
-def test_ranks_match_one_rank_and_stop_together(tmp_path, processes):
-    weights, curve, by_clock, clipped = _fit_with_a_slow_first_rank(tmp_path)
+def test_ranks_match_one_rank_and_stop_together(on_one_rank, tmp_path, processes):
+    weights, curve, by_clock, clipped = on_one_rank
     others = on_ranks(processes, partial(_fit_with_a_slow_first_rank, tmp_path), tmp_path)
     for other_weights, other_curve, other_by_clock, other_clipped in others:
         torch.testing.assert_close((other_weights, other_clipped), (weights, clipped), atol=1e-3, rtol=0)
