@@ -96,6 +96,7 @@ def caseops():
     return Tokenizer.train(documents(), 400, caseops=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_any_tokenizer_counts_the_texts_bytes(seed, tmp_path, caplog):
     draw = random.Random(seed)
@@ -151,6 +152,7 @@ def test_text_that_normalising_lengthens_counts_its_own_bytes(plain, tmp_path, c
 
 
 def test_a_change_that_keeps_the_length_is_reported_too(plain, tmp_path, caplog):
+    caplog.set_level("WARNING", "pgolf")
     from_text(["one two"], plain, tmp_path)
     assert not caplog.text
     from_text(["one\ntwo"], plain, tmp_path)

@@ -56,6 +56,7 @@ def test_the_transform(text, folded):
     assert fold_case(text.translate(LEGIBLE)) == folded.translate(LEGIBLE)
 
 
+@pytest.mark.slow
 @given(st.lists(WORDS | st.text()).map("".join))
 def test_the_transform_is_reversible(text):
     assert restore_case(fold_case(text)) == text
@@ -72,6 +73,7 @@ def test_markers_are_not_bytes(tokenizer, tmp_path):
     assert text.target_bytes[np.isin(text.tokens[1:], [4, 5])].tolist() == [0, 0]
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(WORDS, min_size=1).map(" ".join), min_size=1))
 def test_bytes_are_those_of_the_text(tokenizer, tmp_path_factory, texts):
     text = from_text(texts, tokenizer, tmp_path_factory.mktemp("text"))
@@ -133,6 +135,7 @@ def test_the_setting_and_the_tokenizer_must_agree(tokenizer, published, tmp_path
         validation(published, Tokenizer.train(documents()[:20], 350), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_remembers_caseops_and_counts_the_bytes_of_a_plain_run(corpus, tmp_path):
     run = command("train", *TINY, *corpus, "data.caseops=true", "train.steps=2", "quant=none", "ttt=none", out=tmp_path)
     plain = Tokenizer.train(documents()[:20], 350)
@@ -141,6 +144,7 @@ def test_a_checkpoint_remembers_caseops_and_counts_the_bytes_of_a_plain_run(corp
     assert command("eval", f"checkpoint={tmp_path}", f"data.val={other}", out=tmp_path / "eval")["val_bytes"] == 8
 
 
+@pytest.mark.slow
 def test_the_published_tokenizer_counts_the_reference_texts_bytes(reference, tmp_path):
     tokenizer = Tokenizer.read(reference / "reference/fineweb_8192_caseops.model")
     source = Text(None, str(reference / "corpus/val.jsonl.xz"), None, "text", caseops=True)

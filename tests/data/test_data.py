@@ -225,6 +225,7 @@ def test_a_failed_tokenization_leaves_nothing_in_the_cache(tokenizer, tmp_path):
     assert not list((tmp_path / "tokens").iterdir())
 
 
+@pytest.mark.slow
 def test_the_demos_splits_share_no_paragraph():
     source, cache = PythonDocs(None, None, None, "text"), configured().cache
     train, val = (
@@ -235,6 +236,7 @@ def test_the_demos_splits_share_no_paragraph():
     assert train.isdisjoint(val)
 
 
+@pytest.mark.slow
 def test_the_reference_text_has_the_published_fingerprint(reference, tmp_path):
     tokenizer = Tokenizer.read(reference / "reference/fineweb_8192_bpe.model")
     stream = Text(None, str(reference / "corpus/val.jsonl.xz"), None, "text").tokens("val", tokenizer, tmp_path)

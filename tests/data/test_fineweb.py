@@ -137,6 +137,7 @@ def train_shards(names):
     return sorted(int(name[-10:-4]) for name in names if "train" in name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_variant_arrives_in_the_challenges_layout_and_is_then_used_offline(hub, tokenizers, name):
     source, (_, variant, model) = configured(*small(name)).data, PUBLISHED[name]
@@ -152,6 +153,7 @@ def test_a_variant_arrives_in_the_challenges_layout_and_is_then_used_offline(hub
     assert hub.requests == 0
 
 
+@pytest.mark.slow
 def test_a_checkpoint_finds_its_data_again_and_evaluation_fetches_no_training_shard(hub, tmp_path, monkeypatch):
     run = command("train", *QUICK, *small("fineweb_caseops"), out=tmp_path / "run")
     assert run["val_bytes"] == val_bytes()
@@ -163,12 +165,14 @@ def test_a_checkpoint_finds_its_data_again_and_evaluation_fetches_no_training_sh
     assert (tmp_path / "data/tokenizers").is_dir()
 
 
+@pytest.mark.slow
 def test_a_competitors_folder_is_used_as_it_is(hub, tmp_path):
     shutil.copytree(hub.root / SP8192 / "datasets", "data")
     stats = prepare(*small("fineweb_sp8192", 3), out=tmp_path / "out")
     assert (stats["train"]["tokens"], stats["val"]["bytes"], hub.requests) == (6000, val_bytes(), 0)
 
 
+@pytest.mark.slow
 def test_a_download_goes_on_after_a_lost_connection_and_after_a_failure(hub, tokenizers):
     source = configured(*small("fineweb_sp8192", 4)).data
     remote = "datasets/datasets/fineweb10B_sp8192"
@@ -184,12 +188,14 @@ def test_a_download_goes_on_after_a_lost_connection_and_after_a_failure(hub, tok
     assert train_shards(hub.sent) == [0, 1]
 
 
+@pytest.mark.slow
 def test_too_many_shards_are_refused_before_the_first_is_fetched(hub):
     with pytest.raises(UserError, match=r"(?s)fineweb_train_000079.bin.*data.train_shards="):
         read(configured(*small("fineweb_sp8192", 80)).data, "train")
     assert train_shards(hub.sent) == []
 
 
+@pytest.mark.slow
 def test_a_wrong_fingerprint_stops_a_run_before_training_shards_are_fetched(hub, tokenizers, tmp_path):
     with pytest.raises(SystemExit, match=rf"{val_bytes():,} bytes, not about 151,080,000.*data=fineweb_raw"):
         command("train", *QUICK, "data=fineweb_sp8192", out=tmp_path / "run")
@@ -214,6 +220,7 @@ def test_another_repository_or_tokenizer_is_never_mixed_in(hub, tokenizers):
     assert train_shards(hub.sent) == []
 
 
+@pytest.mark.slow
 def test_raw_documents_are_split_after_the_first_and_cut_to_the_shards_asked_for(hub, tmp_path, monkeypatch):
     monkeypatch.setattr("pgolf.data.fineweb._VAL_DOCUMENTS", 12)
     monkeypatch.setattr("pgolf.data.fineweb.SHARD_TOKENS", 2000)
@@ -231,6 +238,7 @@ def test_raw_documents_are_split_after_the_first_and_cut_to_the_shards_asked_for
         read(replace(source, repository="a/fork"), "val")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("experiment", "variant", "targets"),
     [

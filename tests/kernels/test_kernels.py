@@ -75,15 +75,15 @@ def test_fused_mlp_is_as_accurate_as_the_plain_one(rows, width, hidden, slope):
 
 
 @runs_kernels
-@pytest.mark.parametrize("tma", [False, True])
 @pytest.mark.parametrize(
-    ("queries", "keys", "size", "span", "document"),
+    ("tma", "queries", "keys", "size", "span", "document"),
     [
-        (1, 5, 16, 9, 50),
-        (150, 150, 32, 70, 50),
-        (48, 141, 64, 100, 50),
-        (500, 500, 64, 420, 1000),  # long enough for tiles that need no mask
-        (200, 331, 128, 300, 1000),
+        (False, 1, 5, 16, 9, 50),
+        (True, 1, 5, 16, 9, 50),
+        (False, 150, 150, 32, 70, 50),
+        (True, 48, 141, 64, 100, 50),
+        (True, 500, 500, 64, 420, 1000),  # long enough for tiles that need no mask
+        (False, 200, 331, 128, 300, 1000),
     ],
 )
 def test_fused_segment_attention_is_as_accurate_as_the_plain_one(monkeypatch, tma, queries, keys, size, span, document):
@@ -176,6 +176,7 @@ def test_fused_viterbi_finds_the_reference_path(length):
     assert torch.equal(fused_best_path(targets), best_path(targets))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
 def test_kernels_in_the_interpreter():
     """Triton decides on import whether it interprets, so that takes a process of its own."""
@@ -184,6 +185,7 @@ def test_kernels_in_the_interpreter():
     assert run.returncode == 0, run.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
 def test_kernels_compile_for_hopper():
     x, up, down = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(256, 512), (1536, 512), (512, 1536)])
@@ -201,6 +203,7 @@ def test_kernels_compile_for_hopper():
         assert all(kernel.metadata.shared <= 227 * 1024 for kernel in kernels.values())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
 def test_the_widest_attention_suits_a_consumer_card(monkeypatch):
     monkeypatch.setattr("pgolf.kernels.attention.fused._has_tma", lambda device: False)

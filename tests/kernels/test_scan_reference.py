@@ -51,16 +51,19 @@ def test_recurrence_equals_the_unrolled_sum():
     torch.testing.assert_close(recurrent_scan(projected, w, shape)[0][0], reads * z * z.sigmoid())
 
 
+@pytest.mark.slow
 @given(cases(), st.integers(0, 1000))
 def test_chunked_equals_the_recurrence(case, seed):
     assert_within(errors(chunked_scan, case, torch.float64, seed=seed), 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ODD_CASES, ids=str)
 def test_chunked_in_float32_at_odd_shapes(case):
     assert_within(errors(chunked_scan, case), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scan", [recurrent_scan, chunked_scan])
 @given(case=cases(), data=st.data())
 def test_split_equals_whole(scan, case, data):

@@ -33,16 +33,19 @@ def interpreted():
 
 
 # The interpreter's bf16 products are wrong, so these run in float32.
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ODD_CASES, ids=str)
 def test_outputs_and_gradients(interpreted, case):
     assert_within(interpreted(errors, triton_scan, case), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [SMALL, ScanShape(6, 48, 24, 2, 12)], ids=["small", "padded"])
 def test_prefill_then_single_steps(interpreted, shape):
     assert_within(interpreted(stepwise_errors, triton_scan, Case(shape, 36, stateful=False, batch=1), 33), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_training_shape_compiles_for_hopper():
     projected, weights, _ = Case(HYBRID7, 2, stateful=False).inputs(torch.bfloat16)
     with compiling_for(90) as kernels:
@@ -54,6 +57,7 @@ def test_the_training_shape_compiles_for_hopper():
         assert 2 * (kernels[name].metadata.shared + 1024) <= HOPPER_SHARED_BYTES, "two programs no longer fit"
 
 
+@pytest.mark.slow
 def test_the_largest_shape_compiles_for_hopper():
     case = Case(ScanShape(heads=2, head_size=128, state_size=128, groups=2, angles=64), 2)
     with compiling_for(90) as kernels:
@@ -61,6 +65,7 @@ def test_the_largest_shape_compiles_for_hopper():
     assert max(kernel.metadata.shared for kernel in kernels.values()) + 1024 <= HOPPER_SHARED_BYTES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "training"), [(70, True), (70, False), (1, False)])
 def test_traces_as_one_graph(length, training):
     projected, weights, state = Case(SMALL, length).inputs()

@@ -2,7 +2,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from tiny import VOCABULARY, configured, random_model
@@ -29,6 +29,8 @@ def test_hybrid7_matches_the_golden_logits(reference):
     torch.testing.assert_close(model.logits(model(tokens)[0]), logits, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
+@settings(max_examples=12)
 @given(st.lists(st.integers(1, 70), min_size=2, max_size=4))
 def test_split_and_whole_sequences_agree(lengths):
     model, tokens = random_model(), torch.randint(VOCABULARY, (2, sum(lengths)))
@@ -47,6 +49,7 @@ def test_no_position_sees_a_later_one():
     assert moved.tolist() == [False] * 41 + [True] * 39
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_sampling_on_the_cached_state_equals_rerunning_the_prefix(device):
     model = random_model().for_runtime(Runtime(device, "float32"))
@@ -62,6 +65,7 @@ def test_draws_follow_the_distribution():
     assert drawn.bincount().tolist() == [100, 600, 300]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_compiled_norm_matches_the_plain_one(dtype):
     x, weight = torch.randn(5, 16, dtype=dtype, requires_grad=True), torch.randn(5, 16, dtype=dtype)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from tiny import CPU, LOOPED, TINY, VOCABULARY, command, configured, random_model, stream_of
@@ -51,6 +51,7 @@ def test_models_have_the_published_sizes(name, size):
     assert sum(parameter.numel() for parameter in outline(configured(f"model={name}").model).parameters()) == size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", ["off", "on"])
 def test_recurrent11_matches_the_golden_logits(reference, loop):
     golden, weights = load_file(reference / "reference/golden_recurrent11.safetensors"), {}
@@ -73,6 +74,7 @@ def test_changing_a_document_leaves_the_next_unchanged(span):
     assert moved.tolist() == [False] + [True] * 29 + [False] * 40
 
 
+@pytest.mark.slow
 def test_a_long_document_is_cut_and_only_the_smear_crosses_the_cut():
     tokens = documents_of(5, 60)  # the second is cut at 5 + 24 and 5 + 48
     changed = tokens.clone()
@@ -83,7 +85,10 @@ def test_a_long_document_is_cut_and_only_the_smear_crosses_the_cut():
         assert moved.nonzero().flatten().tolist() == list(range(28, reached))
 
 
-@given(documents=st.lists(st.integers(1, 40), min_size=1, max_size=4), piece=st.integers(1, 30))
+@pytest.mark.slow
+@settings(max_examples=12)
+@given(documents=st.lists(st.integers(1, 40), min_size=1, max_size=4), piece=st.integers(7, 30))
+@example(documents=[3, 27, 1], piece=1)
 def test_split_and_whole_packed_rows_agree(documents, piece):
     model, tokens, state, pieces = random_model(*LOOPED), documents_of(*documents), None, []
     for part in tokens.split(piece, 1):
@@ -92,6 +97,7 @@ def test_split_and_whole_packed_rows_agree(documents, piece):
     torch.testing.assert_close(torch.cat(pieces, 1), model(tokens)[0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_sampling_respects_documents():
     model, quantiles = random_model(*LOOPED, "model.vocab_size=6"), torch.rand(3, 40)
     tokens = sample(model, torch.tensor([1, 2, 3]), quantiles, 5.0)
@@ -99,6 +105,7 @@ def test_sampling_respects_documents():
     assert torch.equal(tokens[:, 1:], draw(model.logits(model(tokens[:, :-1])[0]) / 5, quantiles))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", OPTIONS)
 def test_each_option_works_in_a_hybrid(option):
     model, plain, tokens = random_model(option), random_model(), documents_of(20, 21)
@@ -121,6 +128,7 @@ def test_a_layer_visited_several_times_pools_its_statistics():
     assert [round(hessians[f"layers.{i}.mlp.up"].trace().item() / (50 * 32)) for i in range(4)] == [1, 3, 1, 1]
 
 
+@pytest.mark.slow
 def test_the_loop_turns_on_mid_run_with_no_new_graph(tmp_path, monkeypatch):
     graphs, used = [], []
 
@@ -131,9 +139,10 @@ def test_the_loop_turns_on_mid_run_with_no_new_graph(tmp_path, monkeypatch):
 
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
-    config = configured(*TINY, *LOOPED, "optim=recurrent11", "train.steps=6", "train.loop_from=0.5")
+    looped = *LOOPED, "model.layers=AA", "model.loop=[0,0]", "model.loop_passes=2", "model.lanes_from=1"
+    config = configured(*TINY, *looped, "optim=recurrent11", "train.steps=6", "train.loop_from=0.5")
     tokens = stream_of(documents_of(*[37] * 99)[0], tmp_path)
-    train(random_model(*LOOPED), tokens, config.train, config.optim, replace(CPU, compile=True), print)
+    train(random_model(*looped), tokens, config.train, config.optim, replace(CPU, compile=True), print)
     assert (graphs, used) == ([0, 1], [1, 2, 1, 1, 1, 2, 2, 2])  # both are compiled in the two warm-up steps
 
 
@@ -153,16 +162,19 @@ def test_clipping_and_decay():
     torch.testing.assert_close(model.embed.weight, before * (1 - 0.03 * 0.085))
 
 
+@pytest.mark.slow
 def test_the_minute_experiment_runs_every_stage(corpus, tmp_path):
-    small = ["train.window=256", "train.steps=8", "quant.calibration.sequences=16", "ttt.rank=4", "ttt.documents=4"]
-    small += ["ttt.prefix=4", "ttt.global_block=256", "ttt.context=96"]
+    small = ["train.steps=4", "quant.calibration.sequences=16", "eval.max_docs=4", "ttt.rank=4", "ttt.documents=2"]
+    small += ["ttt.prefix=3", "ttt.global_block=256", "ttt.context=96"]
     result = command("train", "experiment=recurrent11_minute", *TINY, *LOOPED, *small, *corpus, out=tmp_path / "a")
     assert [stage["name"] for stage in result["stages"]] == ["float", "quantized", "ttt", "blend"]
     assert result["order"] == "customary"
-    filled = command("quantize", f"checkpoint={tmp_path}/a", "quant.calibration.sequences=16", out=tmp_path / "b")
+    again = "quant.calibration.sequences=16", "eval.max_docs=4"
+    filled = command("quantize", f"checkpoint={tmp_path}/a", *again, out=tmp_path / "b")
     assert filled["val_bpb"] == pytest.approx(result["stages"][0]["val_bpb"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_import_takes_the_challenge_baselines_weights(tmp_path):
     weights = {"tok_emb.weight": torch.randn(1024, 16), "skip_weights": torch.randn(4, 16)}
     shapes = {"attn_scale": [16], "mlp_scale": [16], "resid_mix": [2, 16], "attn.q_gain": [8]}

@@ -41,6 +41,7 @@ def _compile_slowly_and_then_hang(folder):
     fit(folder, replace(CPU, compile=True))
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_is_named_and_one_that_compiles_is_waited_for(tmp_path):
     with pytest.raises(UserError, match="stood still for 2 s: rank 1 hangs"):
         on_ranks(2, partial(_compile_slowly_and_then_hang, tmp_path), tmp_path)
@@ -68,6 +69,7 @@ def test_a_patience_that_is_no_time_is_refused(monkeypatch, seconds):
         ranks.patience()
 
 
+@pytest.mark.slow
 def test_ranks_that_stop_together_close_their_group(tmp_path, monkeypatch):
     during_step(monkeypatch, 2, lambda _: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(Interrupted):
@@ -75,6 +77,7 @@ def test_ranks_that_stop_together_close_their_group(tmp_path, monkeypatch):
     assert not ranks.grouped()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["USR2", "USR1"])
 def test_slurms_warning_saves_before_submitit_hears_of_it(corpus, tmp_path, monkeypatch, name):
     def decline_to_requeue(*_):
@@ -102,6 +105,7 @@ def _warn_the_parent(folder, parent):
     fit(folder, steps=10_000, save_seconds=None)
 
 
+@pytest.mark.slow
 def test_slurms_warning_reaches_the_ranks_of_nproc(tmp_path):
     with pytest.raises(Interrupted) as stopped:
         on_ranks(2, partial(_warn_the_parent, tmp_path, os.getpid()), tmp_path)

@@ -90,6 +90,7 @@ def frozen_model(kind):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("recipe", PUBLISHED)
 def test_steps_follow_the_published_formulas(recipe, kind):
@@ -138,6 +139,7 @@ def losses(optim, folder):
     return [point["loss"] for point in curve]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "conf/optim").glob("*.yaml")))
 def test_each_recipe_keeps_its_loss_curve(recipe, tmp_path):
     curve = losses(configured(f"optim={recipe}").optim, tmp_path)
@@ -145,6 +147,7 @@ def test_each_recipe_keeps_its_loss_curve(recipe, tmp_path):
     assert curve == pytest.approx(GOLDEN[recipe], abs=TOLERANCE)
 
 
+@pytest.mark.slow
 def test_the_curves_tell_momentum_from_none(tmp_path):
     optim = replace(configured("optim=hybrid7").optim, momentum_start=0, momentum=0)
     assert losses(optim, tmp_path) != pytest.approx(GOLDEN["hybrid7"], abs=100 * TOLERANCE)

@@ -77,6 +77,7 @@ def test_the_average_forgets_the_initial_weights():
     assert average.values[0].item() == 2
 
 
+@pytest.mark.slow
 def test_the_average_replaces_the_weights(tmp_path):
     one, two = (fit(tmp_path, steps=steps, warmdown_share=0, ema_decay=None)[0] for steps in (1, 2))
     averaged = fit(tmp_path, steps=2, warmdown_share=0, ema_decay=0.5)[0]
@@ -95,6 +96,7 @@ def test_warm_down_by_the_clock():
     assert rates == pytest.approx([1, 1, 0.5, 10 / 2600], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [None, 1000])
 def test_a_step_count_does_not_override_the_clock(tmp_path, monkeypatch, steps):
     now, step = [0.0], Stepper.__call__
@@ -105,6 +107,7 @@ def test_a_step_count_does_not_override_the_clock(tmp_path, monkeypatch, steps):
     assert [point["seconds"] for point in curve] == [point["step"] for point in curve]
 
 
+@pytest.mark.slow
 def test_seconds_alone_replace_a_presets_steps():
     assert configured("train.seconds=5").train.steps is None
     assert configured("train.seconds=5", "train.steps=7").train.steps == 7
@@ -131,6 +134,7 @@ def test_qat_rounds_the_matrices_and_the_lookup_but_not_the_head():
     assert master.layers[0].mlp.up.weight.grad.all()
 
 
+@pytest.mark.slow
 def test_compiled_training_matches_eager_through_qat_with_no_new_graph(tmp_path, monkeypatch):
     counter, at_warm_up, warm_up = CompileCounterWithBackend("aot_eager"), [], Stepper.warm_up
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
@@ -147,6 +151,7 @@ def test_compiled_training_matches_eager_through_qat_with_no_new_graph(tmp_path,
     assert abs(eager[3] - unrounded[3]) > 5e-3
 
 
+@pytest.mark.slow
 def test_tbptt_carries_each_rows_state_along_its_own_stream(tmp_path):
     model, stream, curve = random_model("model.layers=MM"), stream_of(TOKENS, tmp_path), []
     schedule = replace(SCHEDULE, tbptt=True, steps=3, log_every=1, micro_batch_tokens=192, qat_below=0)
@@ -191,6 +196,7 @@ def on_one_rank(tmp_path_factory):
     return _fit_with_a_slow_first_rank(tmp_path_factory.mktemp("one_rank"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [2, 3])
 def test_ranks_match_one_rank_and_stop_together(on_one_rank, tmp_path, processes):
     weights, curve, by_clock, clipped = on_one_rank
@@ -207,6 +213,7 @@ def test_ranks_match_one_rank_and_stop_together(on_one_rank, tmp_path, processes
     torch.testing.assert_close(resumed, others[0][-1], atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("clip", [None, 0.05])
 def test_a_group_of_one_steps_as_no_group_does(tmp_path, device, clip):
