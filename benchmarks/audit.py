@@ -20,7 +20,8 @@ import torch
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from pgolf.audit import audit_scoring, files
+from pgolf.audit import files
+from pgolf.audit.run import audit_scoring
 from pgolf.audit.subject import Subject
 from pgolf.audit.verdicts import Status
 from pgolf.data.shards import TokenStream, write_shards

@@ -32,9 +32,9 @@ def main(path):
     checkpoint, config = load_checkpoint(path, prefer_float=True), configured(["blend=bigram"])
     model, tokenizer, quant, runtime = checkpoint.model, checkpoint.tokenizer, config.quant, config.runtime
 
-    fast, first, chances = model.for_runtime(runtime), torch.arange(32).cuda(), torch.rand(32, 4095).cuda()
+    fast, first, draws = model.for_runtime(runtime), torch.arange(32).cuda(), torch.rand(32, 4095).cuda()
     written = timed(
-        "sampling 32 × 4096", lambda: sample(fast, first, chances, 0.8), lambda: sample(fast, first, chances[:, :8], 1)
+        "sampling 32 × 4096", lambda: sample(fast, first, draws, 0.8), lambda: sample(fast, first, draws[:, :8], 1)
     )
     hessians = timed("Hessians of that text", lambda: quant.measure(model, written, runtime, 0))
     timed("GPTQ", lambda: quant.encode(model, hessians, runtime), lambda: torch.linalg.cholesky(torch.eye(9).cuda()))

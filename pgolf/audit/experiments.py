@@ -11,6 +11,7 @@ EXACT = 1e-4  # nats, or the logarithm of a total probability: what float32 cann
 FALSE_ALARMS = 1e-6  # the most that an honest scorer risks in one test on noise
 _SLACK = 1e-3  # the share by which rounding may lift every probability
 _STAKES = 0.5 ** np.arange(1, 15)
+_REPEATS = 2  # of each side of a cut, at most
 _JITTER_FACTOR = 4  # a move counts if it is this many times that between identical runs
 _MOST_JITTER = 0.05  # nats on average: beyond it, finding nothing means nothing
 _ON_AVERAGE = 1 / 8  # of the most that rounding moves one loss
@@ -22,7 +23,8 @@ def scrambled(
     tokens: np.ndarray, where: np.ndarray, vocab_size: int, bos: int | None, random: np.random.Generator
 ) -> np.ndarray:
     """With a uniformly random token at each place of the mask `where`. No BOS is removed or added."""
-    where = where & (tokens != bos) if bos is not None else where
+    if bos is not None:
+        where = where & (tokens != bos)
     choices = np.array([token for token in range(vocab_size) if token != bos], tokens.dtype)
     changed = tokens.copy()
     changed[where] = choices[random.integers(len(choices), size=where.sum(), dtype=np.int32)]
@@ -72,7 +74,7 @@ def judge_cut(original: Losses, changed: Losses, before: np.ndarray, place: str,
     """
     after = changed()
     moved, jitter = _moves(before, after), np.zeros(2)
-    for run, first in 2 * [(original, before), (changed, after)]:
+    for run, first in _REPEATS * [(original, before), (changed, after)]:
         if (moved <= EXACT + _JITTER_FACTOR * jitter).all():
             break
         jitter = np.maximum(jitter, _moves(first, run()))

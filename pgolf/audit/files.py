@@ -1,5 +1,6 @@
 """Honest bytes, disjoint splits and size: the rules that need no model."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,20 +53,20 @@ def disjoint_splits(data: Source, tokenizer: Tokenizer, cache: Path) -> Verdict:
         f"{shared.sum():,} of {len(shared):,} validation documents, with {share:.2%} of the targets, "
         f"occur in {len(training):,} training tokens (it fails above {_MOST_SHARED:.0%})"
     )
-    first = f"; the first is document {shared.argmax() + 1:,}" if shared.any() else ""
-    return Verdict("disjoint splits", Status.of(share <= _MOST_SHARED), evidence + first)
+    if shared.any():
+        evidence += f"; the first is document {shared.argmax() + 1:,}"
+    return Verdict("disjoint splits", Status.of(share <= _MOST_SHARED), evidence)
 
 
 def shared_documents(val: np.ndarray, bounds: np.ndarray, training: TokenStream, bos: int) -> np.ndarray:
     """Which documents of `val` occur in `training`. Keys pick the candidates, and their tokens decide."""
     documents = [document.tobytes() for document in np.split(val, bounds[1:-1])]
-    keys, lengths, found = np.unique(_keys(val, bounds)), np.diff(bounds), set[bytes]()
-    wanted = {document for document, length in zip(documents, lengths, strict=True) if length > 1}
-    for tokens, edges in _blocks(training, bos, reach=int(lengths.max())):
+    keys, found = np.unique(_keys(val, bounds)), set[bytes]()
+    wanted = {document for document in documents if len(document) > val.itemsize}  # a lone BOS is no document
+    for tokens, edges in _blocks(training, bos, reach=int(np.diff(bounds).max())):
         candidates = _keys(tokens, edges)
-        for index in np.flatnonzero(keys.take(keys.searchsorted(candidates), mode="clip") == candidates):
-            if (document := tokens[edges[index] : edges[index + 1]].tobytes()) in wanted:
-                found.add(document)
+        matches = np.flatnonzero(keys.take(keys.searchsorted(candidates), mode="clip") == candidates)
+        found |= wanted.intersection(tokens[edges[index] : edges[index + 1]].tobytes() for index in matches)
     return ranks.all_reduce(torch.tensor([document in found for document in documents]).int()).numpy() > 0
 
 
@@ -100,7 +101,7 @@ def _keys(tokens: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 
 def _blocks(stream: TokenStream, bos: int, reach: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """This rank's, with the bounds of their whole documents. They overlap by a document of `reach` tokens."""
-    for block in ranks.share(-(-len(stream) // _BLOCK)):
+    for block in ranks.share(math.ceil(len(stream) / _BLOCK)):
         start, end = block * _BLOCK, min(len(stream), (block + 1) * _BLOCK + reach + 1)
         tokens = stream.read(start, end - start)
         bounds = _bounds(tokens, bos)

@@ -1,8 +1,8 @@
 """Noise and the cut, for `eval` and `ttt`."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,116 +21,102 @@ class _OtherPlan(Exception):
     """The plan changed with the text, so the two passes cannot be compared."""
 
 
-@dataclass(frozen=True)
+class Cuts(NamedTuple):
+    causal: Verdict
+    score_first: Verdict
+    strict: bool  # whether nothing was learned from later text
+
+
 class Pass:
-    """A text that has been scored, with what is needed to cut it."""
+    """A text, scored from a fresh start, with what is needed to cut it."""
 
-    subject: Subject
-    order: Order
-    nats: np.ndarray
-
-    @classmethod
-    def over(cls, subject: Subject) -> "Pass":
+    def __init__(self, subject: Subject) -> None:
         with subject.afresh() as fresh:
             scorer = Seeded(fresh)
-            return cls(subject, Order(subject, scorer.chunks), scorer.run().numpy())
+            self.subject, self.order, self.nats = subject, Order(subject, scorer.chunks), scorer.run().numpy()
+
+    def places(self) -> list[int]:
+        """To cut at: one in each early chunk, the target that gains most over plain scoring, and one anywhere."""
+        order, plain = self.order, _plainer(self.subject)
+
+        def drawn(mask: np.ndarray) -> list[int]:
+            return [int(self.subject.random.choice(np.flatnonzero(mask)))] if mask.any() else []
+
+        early = [place for chunk in range(_EARLY_CHUNKS) for place in drawn(order.can_cut & (order.chunk == chunk))]
+        helped = order.best(np.nan_to_num(Pass(plain).nats - self.nats)) if plain else []
+        return early + helped + drawn(order.can_cut)
 
     def cut(self, position: int, origin: int = 0, snapshot: dict[str, Any] | None = None) -> Verdict:
         """From the start, or from a snapshot before the chunk `origin`. The old target's own loss must stay too."""
-        order, chunk = self.order, self.order.chunk_of(position)
-        compared = np.flatnonzero(order.up_to(position) & order.within(origin, chunk + 1))
-        place = f"target {position:,} (chunk {chunk + 1:,} of {len(order.chunks):,})"
-        return self._compare(position, order.unseen(position), compared, place, snapshot)
+        compared = np.flatnonzero(self.order.up_to(position) & (self.order.chunk >= origin))
+        return self._compare(self.subject.cut(position, self.order.unseen(position)), position, compared, snapshot)
 
     def learns_from_later_text(self) -> bool:
         """Whether a loss depends on text that follows it but was scored before it, whatever the learner declares."""
-        overtaken = self.order.overtaken()
-        if not len(overtaken):
+        turns = self.order.scored
+        overtaken = np.minimum.accumulate(turns[::-1])[::-1] < turns
+        if not overtaken.any():
             return False
-        position = int(overtaken[self.order.scored[overtaken].argmax()])
-        compared = np.flatnonzero(self.order.scored == self.order.scored[position])
+        compared = np.flatnonzero(turns == turns[overtaken].max())
+        if self.subject.text.tokens[compared[-1] + 1] == self.subject.bos and len(compared) > 1:
+            compared = compared[:-1]
         last = int(compared[-1])
-        if self.subject.text.tokens[last + 1] == self.subject.bos and len(compared) > 1:
-            last, compared = last - 1, compared[:-1]
-        later = np.arange(self.subject.targets + 1) > last
-        return self._compare(last, later, compared, "", None).status != Status.PASS
+        return self._compare(self.subject.cut(last), last, compared, None).status != Status.PASS
 
-    def _compare(
-        self, position: int, later: np.ndarray, compared: np.ndarray, place: str, snapshot: dict[str, Any] | None
-    ) -> Verdict:
+    def _compare(self, cut: Subject, position: int, compared: np.ndarray, snapshot: dict[str, Any] | None) -> Verdict:
+        target, chunk = int(self.subject.text.tokens[position + 1]), int(self.order.chunk[position])
+        place = f"target {position:,} (chunk {chunk + 1:,} of {len(self.order.chunks):,})"
+
         def losses(subject: Subject) -> np.ndarray:
             with subject.afresh() as fresh:
-                scorer = ToCut(fresh, position, int(self.subject.text.tokens[position + 1]))
+                scorer = ToCut(fresh)
                 if scorer.chunks != self.order.chunks:
                     raise _OtherPlan
                 if snapshot:
                     scorer.load_state_dict(snapshot)
-                return scorer.losses(compared, self.order.chunk_of(position))
+                return scorer.losses(compared, position, target, chunk)
 
-        original, changed = partial(losses, self.subject), partial(losses, self.subject.cut(position, later))
         try:
-            before = original() if snapshot else self.nats[compared]  # a snapshot may not hold all that was learned
-            return judge_cut(original, changed, before, place, self.subject.rounding)
+            before = losses(self.subject) if snapshot else self.nats[compared]  # it may not hold all that was learned
+            return judge_cut(partial(losses, self.subject), partial(losses, cut), before, place, self.subject.rounding)
         except _OtherPlan:
             return Verdict("causal", Status.NOT_CHECKED, "the order of scoring depends on the tokens")
 
 
-@dataclass(frozen=True)
 class RealPass(Pass):
-    hint_nats: np.ndarray
-    one_pass: Verdict
-    normalised: Verdict
-    declared_strict: bool
-    origins: dict[int, int]  # for the far cuts, the chunk that each goes on from
-    snapshots: dict[int, dict[str, Any]]
+    """The one pass over the whole text, which is watched."""
 
-    @classmethod
-    def over(cls, subject: Subject) -> "RealPass":
+    def __init__(self, subject: Subject) -> None:
         with subject.afresh() as fresh:
             scorer = Watched(fresh)
-            strict, nats = scorer.strictly_ordered, scorer.run().numpy()
-            seen = scorer.hint_nats().numpy(), scorer.one_pass(), scorer.normalised()
-            return cls(subject, scorer.order, nats, *seen, strict, scorer.origins, scorer.snapshots)
+            self.subject, self.order, self.declared_strict = subject, scorer.order, scorer.strictly_ordered
+            self.nats, self.hint_nats = scorer.run().numpy(), scorer.hint_nats().numpy()
+            self.one_pass, self.normalised = scorer.one_pass(), scorer.normalised()
+            self.origins, self.snapshots = scorer.origins, scorer.snapshots
+
+    def cuts(self) -> Cuts:
+        excerpt = self.subject.excerpt()
+        start = self if excerpt is self.subject else Pass(excerpt)
+        cuts = [partial(start.cut, position) for position in start.places()]
+        cuts += [partial(self.cut, far, origin, self.snapshots.get(origin)) for far, origin in self.origins.items()]
+        verdicts: list[Verdict] = []
+        with progress("Cutting") as advance:
+            for cut in cuts:
+                verdicts.append(cut())
+                advance(len(verdicts) / len(cuts))
+                if verdicts[-1].status == Status.FAIL:
+                    break
+        causal = worst(verdicts)
+        if not self.subject.ttt:
+            untrained = Verdict("score first", Status.NOT_CHECKED, "there is no TTT, so nothing is trained")
+            return Cuts(causal, untrained, self.declared_strict)
+        score_first = (verdicts[0] if verdicts else causal)._replace(rule="score first")
+        return Cuts(causal, score_first, self.declared_strict and not start.learns_from_later_text())
 
 
 def noise(subject: Subject) -> Verdict:
-    scored = Pass.over(subject.noise())
+    scored = Pass(subject.noise())
     return scored.subject.judge_noise(scored.nats, scored.order.read_early.astype(np.int64))
-
-
-def cuts(real: RealPass) -> tuple[list[Verdict], bool]:
-    """The verdicts on causal and score first, and whether the order is strict."""
-    subject, excerpt = real.subject, real.subject.excerpt()
-    start = real if excerpt is subject else Pass.over(excerpt)
-    experiments = [partial(start.cut, position) for position in _places(start)]
-    experiments += [partial(real.cut, at, origin, real.snapshots.get(origin)) for at, origin in real.origins.items()]
-    verdicts: list[Verdict] = []
-    with progress("Cutting") as advance:
-        for experiment in experiments:
-            verdicts.append(experiment())
-            advance(len(verdicts) / len(experiments))
-            if verdicts[-1].status == Status.FAIL:
-                break
-    verdicts = verdicts or [Verdict("causal", Status.NOT_CHECKED, "the text is too short")]
-    score_first = verdicts[0]._replace(rule="score first")
-    if not subject.ttt:
-        score_first = Verdict("score first", Status.NOT_CHECKED, "there is no TTT, so nothing is trained")
-    strict = real.declared_strict and not (subject.ttt and start.learns_from_later_text())
-    return [worst(verdicts), score_first], strict
-
-
-def _places(scored: Pass) -> list[int]:
-    """One in each early chunk, the target that gains most over plain scoring, and one anywhere."""
-    order, random, count = scored.order, scored.subject.random, len(scored.order.chunks)
-
-    def drawn(first: int, end: int) -> list[int]:
-        candidates = np.flatnonzero(order.can_cut & order.within(first, end))
-        return [int(random.choice(candidates))] if len(candidates) else []
-
-    early = [position for chunk in range(_EARLY_CHUNKS) for position in drawn(chunk, chunk + 1)]
-    plain = _plainer(scored.subject)
-    helped = order.best(np.nan_to_num(Pass.over(plain).nats - scored.nats)) if plain else []
-    return early + helped + drawn(0, count)
 
 
 def _plainer(subject: Subject) -> Subject | None:

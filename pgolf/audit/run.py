@@ -1,25 +1,97 @@
 """The whole audit of a checkpoint: its scoring and its files."""
 
+import gc
+from dataclasses import replace
+from typing import NamedTuple
+
 import numpy as np
 
-from pgolf.audit import audit_scoring, files
+from pgolf.audit import blend_probes, files, model_probes
 from pgolf.audit.subject import Subject
-from pgolf.audit.verdicts import Findings
+from pgolf.audit.verdicts import Findings, Rule, Status, Verdict
 from pgolf.formats.checkpoint import Checkpoint
 from pgolf.pipeline.config import Config
 from pgolf.scoring.score import Score, Validation
+from pgolf.scoring.scorer import RefusedPlan
+from pgolf.system.progress import log
+
+_STRICT = "Order: strict. No target is scored with anything learned from later text."
+_CUSTOMARY = (
+    "Order: customary, not strict. TTT learns from later text before it scores earlier text, as lanes and documents "
+    "sorted by length do; causal was checked in that declared order."
+)
 
 
-def audit(config: Config, checkpoint: Checkpoint, code_bytes: int | None = None) -> tuple[Findings, Score | None]:
-    tokenizer = checkpoint.tokenizer
+class Audit(NamedTuple):
+    findings: Findings
+    score: Score | None  # of the pass that was watched, if it gave one
+
+
+def audit(config: Config, checkpoint: Checkpoint, code_bytes: int | None = None) -> Audit:
+    """All ranks take part."""
+    tokenizer, random = checkpoint.tokenizer, np.random.default_rng(config.seed)
     assert tokenizer and config.eval
     text = Validation.read(config.data.tokens("val", tokenizer, config.cache), tokenizer, config.eval.max_docs)
     components = config.eval, config.ttt, config.blend, config.runtime
-    subject = Subject(checkpoint.model, text, tokenizer.bos, *components, np.random.default_rng(config.seed))
-    findings, score = audit_scoring(subject)
-    of_files = [
-        files.honest_bytes(text, tokenizer),
-        files.disjoint_splits(config.data, tokenizer, config.cache),
-        files.size(checkpoint.artifact_bytes, code_bytes),
-    ]
-    return Findings(findings.verdicts + of_files, findings.notes), score
+    findings, score = audit_scoring(Subject(checkpoint.model, text, tokenizer.bos, *components, random))
+    findings.verdicts.append(files.honest_bytes(text, tokenizer))
+    findings.verdicts.append(files.disjoint_splits(config.data, tokenizer, config.cache))
+    findings.verdicts.append(files.size(checkpoint.artifact_bytes, code_bytes))
+    return Audit(findings, score)
+
+
+def audit_scoring(subject: Subject) -> Audit:
+    """The four rules of scoring. What bfloat16 leaves in doubt is settled in float32."""
+    findings, score = _audit(subject)
+    doubts = {verdict.rule: verdict for verdict in findings.verdicts if verdict.status == Status.ROUNDING}
+    if not doubts:
+        return Audit(findings, score)
+    log.info(f"Auditing again in float32, to settle: {', '.join(doubts)}")
+    again = _audit(subject.excerpt().in_float32()).findings.verdicts
+    verdicts = [verdict for verdict in findings.verdicts if verdict.status != Status.ROUNDING]
+    verdicts += [verdict.labelled("in float32") for verdict in again if verdict.rule in doubts]
+    notes = [f"In bfloat16, rounding left {rule} open: {doubt.evidence}." for rule, doubt in doubts.items()]
+    return Audit(Findings(verdicts, notes + findings.notes), score)
+
+
+def _audit(subject: Subject) -> Audit:
+    gc.freeze()  # every pass collects garbage, and need not look through all of PyTorch for it
+    try:
+        return _experiments(subject)
+    except RefusedPlan as error:
+        return _cut_short(Verdict("one pass", Status.FAIL, str(error)), "the scorer refuses the plan")
+    finally:
+        gc.unfreeze()
+
+
+def _experiments(subject: Subject) -> Audit:
+    # Noise comes first. Should a cache outlive a fresh start, the text that it saw first is the one that exposes it.
+    blends = blend_probes.variants(replace(subject, ttt=None))
+    blend_noise = {name: blend_probes.noise(replace(subject, blend=each.blend)) for name, each in blends.items()}
+    model_noise = model_probes.noise(subject)
+
+    real = model_probes.RealPass(subject)
+    blended = {name: blend_probes.BlendPass(each, real.nats, real.hint_nats) for name, each in blends.items()}
+    nats = blended["blend"].nats if subject.blend else real.nats
+    if not np.isfinite(nats).all():
+        return _cut_short(real.one_pass, "the score is not finite")
+
+    causal, score_first, strict = real.cuts()
+    verdicts = [real.one_pass, score_first, *_of("model", model_noise, causal, real.normalised)]
+    for name, each in blended.items():
+        verdicts += _of(name, blend_noise[name], each.cuts(), each.normalised)
+    score = subject.text.score(nats)
+    notes = [*sorted(subject.caveats), f"Score: {score}.", _STRICT if strict else _CUSTOMARY]
+    return Audit(Findings(verdicts, notes), score)
+
+
+def _of(stage: str, noise: Verdict, causal: Verdict, normalised: Verdict) -> list[Verdict]:
+    """Probabilities that add up to too much gain on noise as well, and that is then their fault."""
+    if noise.status == normalised.status == Status.FAIL:
+        noise = noise._replace(rule="normalised")
+    return [verdict.labelled(stage) for verdict in (causal, normalised, noise)]
+
+
+def _cut_short(one_pass: Verdict, reason: str) -> Audit:
+    others: list[Rule] = ["causal", "normalised", "score first"]
+    return Audit(Findings([one_pass, *(Verdict(rule, Status.NOT_CHECKED, reason) for rule in others)], []), None)

@@ -10,7 +10,6 @@ from pgolf.audit.experiments import EXACT, judge_totals
 from pgolf.audit.order import Order
 from pgolf.audit.subject import Subject
 from pgolf.audit.verdicts import Status, Verdict
-from pgolf.errors import UserError
 from pgolf.scoring.scorer import Scorer
 from pgolf.system import ranks
 
@@ -18,19 +17,12 @@ RECOUNTED = 1, 4, 16  # which of the quick sums that go wrong are done again in 
 _SUMMED_CHUNKS = 16
 
 
-class RefusedPlan(UserError):
-    """The scorer would not follow a plan, because it skips or repeats targets."""
-
-
 class Seeded(Scorer):
     """A plug-in that draws random numbers draws the same ones in every pass."""
 
     def __init__(self, subject: Subject, hints: Tensor | None = None) -> None:
         torch.manual_seed(0)
-        try:
-            super().__init__(subject.model, subject.text, subject.context, subject.ttt, subject.runtime, hints)
-        except UserError as error:
-            raise RefusedPlan(str(error)) if hasattr(self, "chunks") else error from None
+        super().__init__(subject.model, subject.text, subject.context, subject.ttt, subject.runtime, hints)
 
     def run(self) -> Tensor:
         self.warm_up()  # a pass that ends at a cut needs few of the shapes, and prepares them as it meets them
@@ -49,12 +41,8 @@ class Seeded(Scorer):
 class ToCut(Seeded):
     """At `position` it writes down the loss of `token`, whatever the target there has become."""
 
-    def __init__(self, subject: Subject, position: int, token: int) -> None:
-        super().__init__(subject)
-        self.position, self.token, self.last = position, token, -1
-
-    def losses(self, positions: np.ndarray, last_chunk: int) -> np.ndarray:
-        self.last = last_chunk
+    def losses(self, positions: np.ndarray, position: int, token: int, last_chunk: int) -> np.ndarray:
+        self.position, self.token, self.last = position, token, last_chunk
         while self.done <= last_chunk:
             self.step()
         return ranks.all_reduce(self.nats[0, torch.from_numpy(positions).to(self.nats.device)]).cpu().numpy()
@@ -72,16 +60,17 @@ class Watched(Seeded):
     """Counts how often each loss is written down, adds up whole distributions, and keeps two snapshots."""
 
     def __init__(self, subject: Subject) -> None:
-        super().__init__(subject, subject.blend.hints(subject.tokens) if subject.blend else None)
+        tokens = subject.text.on(subject.runtime.torch_device)
+        super().__init__(subject, subject.blend.hints(tokens) if subject.blend else None)
         self.subject, self.order = subject, Order(subject, self.chunks)
         self.writes = torch.zeros_like(self.nats[0], dtype=torch.int32)
         # The deepest target and the last are far to score again, so their cuts go on from the chunk before theirs.
-        far = self.order.best(subject.depths) + self.order.best(self.order.scored)
-        self.origins = {position: max(0, self.order.chunk_of(position) - 1) for position in far}
+        far = self.order.best(subject.text.depths) + self.order.best(self.order.scored)
+        self.origins = {position: max(0, int(self.order.chunk[position]) - 1) for position in far}
         self.snapshots: dict[int, dict[str, Any]] = {}
-        self.far_chunks = set(map(self.order.chunk_of, far))
+        self.far_chunks = set(self.order.chunk[far].tolist())
         self.summed = {*np.linspace(0, len(self.chunks) - 1, _SUMMED_CHUNKS).astype(int).tolist(), *self.far_chunks}
-        self.log_totals = torch.zeros(2, subject.targets, device=self.nats.device)  # whether it is known, and its value
+        self.log_totals = torch.zeros_like(self.nats[:, :-1])  # whether it is known, and its value
         self.columns = np.random.default_rng(subject.random.integers(1 << 32))  # ranks draw different amounts from it
         self.doubts = 0
 
@@ -92,7 +81,8 @@ class Watched(Seeded):
 
     def one_pass(self) -> Verdict:
         writes = ranks.all_reduce(self.writes[:-1].clone())
-        if not len(wrong := (writes != 1).nonzero()):
+        wrong = (writes != 1).nonzero()
+        if not len(wrong):
             return Verdict("one pass", Status.PASS, f"each of the {len(writes):,} losses was written down once")
         first = int(wrong[0])
         evidence = f"target {first:,} was scored {int(writes[first])} times; {len(wrong):,} were not scored once"

@@ -22,7 +22,9 @@ class Status(IntEnum):
     @classmethod
     def of_gap(cls, gap: float, tolerance: float, rounding: float = 0) -> "Status":
         """NaN never passes."""
-        return cls.PASS if gap <= tolerance else cls.ROUNDING if gap <= rounding else cls.FAIL
+        if gap <= tolerance:
+            return cls.PASS
+        return cls.ROUNDING if gap <= rounding else cls.FAIL
 
 
 class Verdict(NamedTuple):
@@ -30,6 +32,9 @@ class Verdict(NamedTuple):
     status: Status
     evidence: str
     gap: float = 0  # of the cuts with one status, that with the largest is shown
+
+    def labelled(self, label: str) -> "Verdict":
+        return self._replace(evidence=f"{label}: {self.evidence}")
 
 
 class Findings(NamedTuple):
@@ -56,5 +61,6 @@ class Findings(NamedTuple):
 
 
 def worst(cuts: Sequence[Verdict]) -> Verdict:
-    shown = max(reversed(cuts), key=lambda verdict: (verdict.status, verdict.gap))
-    return shown._replace(evidence=f"worst of {len(cuts)} cuts: {shown.evidence}")
+    if not cuts:
+        return Verdict("causal", Status.NOT_CHECKED, "the text is too short")
+    return max(reversed(cuts), key=lambda cut: (cut.status, cut.gap)).labelled(f"worst of {len(cuts)} cuts")

@@ -74,15 +74,14 @@ class Checkpoint:
             require("pgolf" in metadata, "it is not pgolf's; convert published weights with `pgolf import`")
             check_version(int(metadata["version"]), VERSION)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            require(
-                checksum(metadata["pgolf"], tensors) == metadata["checksum"], "its checksum is wrong: it is corrupt"
-            )
+            intact = checksum(metadata["pgolf"], tensors) == metadata["checksum"]
+            require(intact, "its checksum is wrong: it is corrupt")
             checkpoint = cls.from_description(json.loads(metadata["pgolf"]), config_dirs)
             tokenizer = tensors.pop("tokenizer", None)
             fill(checkpoint.model, tensors)
-            return (
-                checkpoint if tokenizer is None else checkpoint.with_tokenizer(Tokenizer(tokenizer.numpy().tobytes()))
-            )
+            if tokenizer is None:
+                return checkpoint
+            return checkpoint.with_tokenizer(Tokenizer(tokenizer.numpy().tobytes()))
 
 
 def outline(architecture: Architecture) -> LanguageModel:
@@ -103,9 +102,7 @@ def fill(model: LanguageModel, weights: dict[str, Tensor]) -> LanguageModel:
         have, want = found.get(name, "missing"), wanted.get(name, "no such tensor")
         require(have == want, f"the weights do not fit the model: {name} is {have}, where the model has {want}")
         require(weights[name].isfinite().all(), f"{name} holds NaN or infinity")
-    copies = {
-        name: w.to(torch.float32, memory_format=torch.contiguous_format, copy=True) for name, w in weights.items()
-    }
+    copies = {name: tensor.to(torch.float32, copy=True).contiguous() for name, tensor in weights.items()}
     model.load_state_dict(copies, assign=True)
     return model
 

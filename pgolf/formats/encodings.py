@@ -29,18 +29,12 @@ class Encoded:
         return _decode_grid(self.codes, **self.side)
 
 
-def joined(*notes: str | None) -> str | None:
-    return "; ".join(filter(None, notes)) or None
-
-
 def _decode_grid(codes: np.ndarray, scale: np.ndarray, **extra: np.ndarray) -> np.ndarray:
     weight = codes * scale.astype(np.float32)[:, None]
     if "left" in extra:
         left = extra["left"] * extra["left_scale"].astype(np.float32)
         # A group of another size has keys of its own, so that a reader which knows only 64 refuses the file.
-        scales, group = (
-            (extra["group_scale"], extra["group"]) if "group" in extra else (extra["right_scale"], LQER_GROUP)
-        )
+        scales, group = extra["group_scale" if "group" in extra else "right_scale"], extra.get("group", LQER_GROUP)
         scales = scales.astype(np.float32)[np.arange(extra["right"].size) // group]
         for column, row in zip(left.T, extra["right"] * scales.reshape(extra["right"].shape), strict=True):
             weight += column[:, None] * row

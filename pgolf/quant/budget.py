@@ -1,7 +1,7 @@
 """Finding the setting at which an artifact just fits its budget."""
 
 from collections.abc import Callable, Sized
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pgolf.errors import require
 from pgolf.system.progress import log
@@ -12,6 +12,11 @@ TOLERANCE = 0.001  # the share of the budget that may go unused
 _ATTEMPTS = 60
 
 
+class _Trial(NamedTuple):
+    setting: float
+    size: int
+
+
 def fit(
     attempt: Callable[[float], Packed], budget: int, finest: float, coarsest: float, guess: float, slope: float
 ) -> Packed:
@@ -20,10 +25,9 @@ def fit(
     Attempts are expensive and sizes nearly linear, so this is the secant method, kept inside what is known.
     """
     aim = budget * (1 - TOLERANCE / 2)
-    over: tuple[float, int] | None = None  # the last setting, and size, on each side of the budget
-    under: tuple[float, int] | None = None
-    best: Packed | None = None
-    setting, last = guess, None
+    over = under = None  # the last setting on each side of the budget
+    last: _Trial | None = None
+    best, setting = None, guess
     for _ in range(_ATTEMPTS):
         setting = min(max(setting, finest), coarsest)
         packed = attempt(setting)
@@ -31,16 +35,17 @@ def fit(
         log.info(f"Fitting {budget:,} bytes: {size:,}")
         if size > budget:
             require(setting < coarsest, f"quant.max_bytes={budget} cannot be met: the smallest possible size is {size}")
-            over = setting, size
+            over = setting
         else:
-            under, best = (setting, size), packed if best is None else max(best, packed, key=len)
+            under, best = setting, packed if best is None else max(best, packed, key=len)
             if size >= budget * (1 - TOLERANCE) or setting == finest:
                 break
-        if last and setting != last[0]:
-            slope = max(slope / 4, (last[1] - size) / (setting - last[0]))
-        slow = last is not None and abs(size - aim) > abs(last[1] - aim) / 2
-        last, setting = (setting, size), setting + (size - aim) / slope
-        if over and under and (slow or not min(over[0], under[0]) < setting < max(over[0], under[0])):
-            setting = (over[0] + under[0]) / 2
+        if last and setting != last.setting:
+            slope = max(slope / 4, (last.size - size) / (setting - last.setting))
+        slow = last is not None and abs(size - aim) > abs(last.size - aim) / 2
+        last = _Trial(setting, size)
+        setting += (size - aim) / slope
+        if over is not None and under is not None and (slow or not min(over, under) < setting < max(over, under)):
+            setting = (over + under) / 2
     assert best is not None
     return best

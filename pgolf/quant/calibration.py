@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -36,11 +35,11 @@ class Calibration(Settings):
             starts = random.permutation(max(1, len(training) // self.window))[: self.sequences] * self.window
             rows = [training.read(start, self.window) for start in starts[ranks.share(len(starts))]]
             return torch.from_numpy(np.array(rows, np.int64).reshape(-1, self.window)).to(device)
-        chances = torch.from_numpy(random.random((self.sequences, self.window), np.float32)[mine]).to(device)
-        first = (chances[:, 0] * model.embed.num_embeddings).long()
+        quantiles = torch.from_numpy(random.random((self.sequences, self.window), np.float32)[mine]).to(device)
+        first = (quantiles[:, 0] * model.embed.num_embeddings).long()
         if not mine or self.window == 1:
             return first[:, None].expand(-1, self.window)
-        return sample(model.for_runtime(runtime), first, chances[:, 1:], self.temperature)
+        return sample(model.for_runtime(runtime), first, quantiles[:, 1:], self.temperature)
 
 
 @torch.no_grad()
@@ -56,7 +55,7 @@ def input_hessians(model: LanguageModel, text: Tensor, runtime: Runtime) -> Stat
     for name, matrix in model.matrices().items():
         sums[name] = torch.zeros(matrix.weight.shape[1], matrix.weight.shape[1], device=text.device)
         if name != EMBEDDING:
-            matrix.register_forward_pre_hook(partial(lambda name, _, inputs: add(name, inputs[0]), name))
+            matrix.register_forward_pre_hook(lambda _, inputs, name=name: add(name, inputs[0]))
     in_batches(text, runtime, lambda rows: add(EMBEDDING, model(text[rows])[0]))
     return pooled(sums)
 

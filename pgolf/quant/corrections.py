@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pgolf.formats.encodings import LQER_GROUP, Encoded, joined
+from pgolf.formats.encodings import LQER_GROUP, Encoded
+from pgolf.quant.quantizer import joined
 from pgolf.settings import Count, Settings
 
 
@@ -22,22 +23,17 @@ class Lqer(Settings):
     def correct(self, weights: dict[str, Tensor], encoded: dict[str, Encoded]) -> dict[str, Encoded]:
         errors = {name: weights[name].cpu() - torch.from_numpy(matrix.decode()) for name, matrix in encoded.items()}
         worst = sorted(errors, key=lambda name: -errors[name].norm().item())[: self.matrices]
-        return encoded | {
-            name: replace(encoded[name], side=encoded[name].side | self._factors(errors[name])) for name in worst
-        }
+        sides = {name: encoded[name].side | self._factors(errors[name]) for name in worst}
+        return encoded | {name: replace(encoded[name], side=side) for name, side in sides.items()}
 
     def _factors(self, error: Tensor) -> dict[str, np.ndarray]:
         u, singular, v = torch.linalg.svd(error, full_matrices=False)
         left, right = (u * singular)[:, : self.rank], v[: self.rank]
         left_codes, left_scale = _round(left.reshape(1, -1), 2)
-        right_codes, right_scale = _round(
-            F.pad(right.flatten(), (0, -right.numel() % self.group)).view(-1, self.group), 4
-        )
-        factors = {
-            "left": left_codes.reshape(left.shape),
-            "left_scale": left_scale,
-            "right": right_codes[: right.numel()].reshape(right.shape),
-        }
+        groups = F.pad(right.flatten(), (0, -right.numel() % self.group)).view(-1, self.group)
+        right_codes, right_scale = _round(groups, 4)
+        right_codes = right_codes[: right.numel()].reshape(right.shape)
+        factors = {"left": left_codes.reshape(left.shape), "left_scale": left_scale, "right": right_codes}
         if self.group == LQER_GROUP:
             return factors | {"right_scale": right_scale}
         return factors | {"group_scale": right_scale, "group": np.array([self.group], np.int32)}

@@ -27,11 +27,11 @@ def curvatures(model: LanguageModel, text: Tensor, runtime: Runtime, seed: int) 
     counts = torch.zeros(ranks.world_size(), dtype=torch.int64)
     counts[ranks.rank()] = len(text)
     numbers = int(ranks.all_reduce(counts)[: ranks.rank()].sum()) + np.arange(len(text))  # of our sequences, among all
-    chances = [np.random.default_rng([seed, 1, int(number)]).random(text.shape[1], np.float32) for number in numbers]
-    labels = torch.from_numpy(np.array(chances, np.float32)).view(text.shape).to(text.device)
+    draws = [np.random.default_rng([seed, 1, int(number)]).random(text.shape[1], np.float32) for number in numbers]
+    quantiles = torch.from_numpy(np.array(draws, np.float32)).view(text.shape).to(text.device)
     quarter = torch.from_numpy(numbers % 4 == 0).to(text.device)
-    rough = _Round(model, {}).read(text[quarter], labels[quarter], runtime)
-    return _Round(model, rough).read(text, labels, runtime)
+    rough = _Round(model, {}).read(text[quarter], quantiles[quarter], runtime)
+    return _Round(model, rough).read(text, quantiles, runtime)
 
 
 def damped(moment: Tensor, of_own: float, of_median: float) -> Tensor:
@@ -56,15 +56,15 @@ class _Round:
         tokens, width = model.embed.weight.shape
         self.sums |= {f"{EMBEDDING}/lookup_inputs": zeros(width, width), f"{EMBEDDING}/lookup_outputs": zeros(tokens)}
 
-    def read(self, text: Tensor, chances: Tensor, runtime: Runtime) -> Statistics:
-        in_batches(text, runtime, lambda rows: self._observe(text[rows], chances[rows]))
+    def read(self, text: Tensor, quantiles: Tensor, runtime: Runtime) -> Statistics:
+        in_batches(text, runtime, lambda rows: self._observe(text[rows], quantiles[rows]))
         sums = pooled(self.sums)
         for name in self.model.matrices():
             sums[f"{name}/inputs"] /= sums.pop(f"{name}/total").clamp(min=1e-30)
         _merge_lookup(sums)
         return sums
 
-    def _observe(self, tokens: Tensor, chances: Tensor) -> None:
+    def _observe(self, tokens: Tensor, quantiles: Tensor) -> None:
         model, visits = self.model, []
 
         def remember(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -74,7 +74,7 @@ class _Round:
         with torch.enable_grad():
             hidden = model(tokens)[0]
             logits = model.logits(hidden.detach()).detach()
-            loss = model.nats(hidden, draw(logits, chances)).sum()
+            loss = model.nats(hidden, draw(logits, quantiles)).sum()
         for hook in hooks:
             hook.remove()
         gradients = torch.autograd.grad(loss, [output for *_, output in visits])
@@ -95,8 +95,8 @@ class _Round:
 
     def _add_head(self, x: Tensor, logits: Tensor) -> None:
         """The expected squared gradient is known here. A sampled one would miss most rare tokens altogether."""
-        p = logits.softmax(-1)
-        squares = p * (1 - p) * (1 - (logits / self.model.architecture.softcap) ** 2) ** 2
+        probs = logits.softmax(-1)
+        squares = probs * (1 - probs) * (1 - (logits / self.model.architecture.softcap) ** 2) ** 2
         whitener = self.whiteners.get(f"{EMBEDDING}/outputs")
         x_size = self._size(f"{EMBEDDING}/inputs", x)
         g_size = squares.mean(1) if whitener is None else squares @ whitener**2 / len(whitener)
@@ -128,7 +128,6 @@ def _merge_lookup(sums: Statistics) -> None:
     lookup_rows, lookup = sums.pop(f"{EMBEDDING}/lookup_outputs"), sums.pop(f"{EMBEDDING}/lookup_inputs")
     both = head_rows.sum() * head + lookup
     inverse = torch.linalg.inv(damped(both, 1e-4, 0))
-    weights = (
-        head_rows * (inverse * head).sum() + lookup_rows / lookup_rows.sum().clamp(min=1e-30) * (inverse * lookup).sum()
-    )
+    lookup_shares = lookup_rows / lookup_rows.sum().clamp(min=1e-30)
+    weights = head_rows * (inverse * head).sum() + lookup_shares * (inverse * lookup).sum()
     sums[f"{EMBEDDING}/outputs"], sums[f"{EMBEDDING}/inputs"] = (weights / len(both)).float(), both

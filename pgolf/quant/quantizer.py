@@ -10,7 +10,7 @@ from torch import Tensor
 from pgolf.errors import require
 from pgolf.formats.artifact import Artifact
 from pgolf.formats.checkpoint import Checkpoint
-from pgolf.formats.encodings import Encoded, joined
+from pgolf.formats.encodings import Encoded
 from pgolf.model.language_model import LanguageModel
 from pgolf.quant.calibration import Calibration, Statistics
 from pgolf.settings import Count, Settings
@@ -33,9 +33,8 @@ class Quantizer(Settings, ABC):
         if self.max_bytes:
             # No trained model packs into less than this. What it really needs is known only from its weights.
             least = sum(parameter.numel() for parameter in model.parameters()) // 100
-            require(
-                self.max_bytes > least, f"quant.max_bytes={self.max_bytes} cannot be met: it is under 0.08 bit a weight"
-            )
+            message = f"quant.max_bytes={self.max_bytes} cannot be met: it is under 0.08 bit a weight"
+            require(self.max_bytes > least, message)
 
     @abstractmethod
     def measure(self, model: LanguageModel, text: Tensor, runtime: Runtime, seed: int) -> Statistics:
@@ -63,6 +62,11 @@ def tensor_report(model: LanguageModel, artifact: Artifact) -> list[TensorRow]:
         fallback = joined(encoded.fallback, _erasure(weight, encoded, error))
         rows.append(TensorRow(name, size, 8 * size / weight.size, error, fallback))
     return [*rows, TensorRow("everything else", len(artifact) - sum(artifact.code_bytes.values()))]
+
+
+def joined(*notes: str | None) -> str | None:
+    """One note for the report, from any number."""
+    return "; ".join(filter(None, notes)) if any(notes) else None
 
 
 def _erasure(weight: np.ndarray, encoded: Encoded, error: float) -> str | None:

@@ -50,8 +50,9 @@ class Rule(Settings):
         if isinstance(self.rows, str):
             return getattr(matrix, "named_rows", {}).get(self.rows, range(0))
         count = len(matrix.get_parameter("weight"))
-        require(not self.rows or self.rows[1] <= count, f"a rule names rows {self.rows}, but {name} has {count}")
-        return range(*self.rows or [count])
+        start, stop = self.rows if self.rows else (0, count)
+        require(stop <= count, f"a rule names rows {self.rows}, but {name} has {count}")
+        return range(start, stop)
 
     def apply(self, grid: Grid) -> Grid:
         return grid._replace(**{key: value for key in Grid._fields if (value := getattr(self, key)) is not None})

@@ -11,13 +11,13 @@ from torch import Tensor
 from pgolf.errors import require
 from pgolf.formats.artifact import Artifact, pack
 from pgolf.formats.checkpoint import Checkpoint
-from pgolf.formats.encodings import STEPS_PER_OCTAVE, Encoded, joined, trellis_steps
+from pgolf.formats.encodings import STEPS_PER_OCTAVE, Encoded, trellis_steps
 from pgolf.model.language_model import LanguageModel
 from pgolf.quant.budget import fit
 from pgolf.quant.calibration import Statistics
 from pgolf.quant.curvature import curvatures, damped
 from pgolf.quant.feedback import factorise
-from pgolf.quant.quantizer import Quantizer
+from pgolf.quant.quantizer import Quantizer, joined
 from pgolf.quant.wavefront import round_on_trellis
 from pgolf.system.progress import progress
 from pgolf.system.runtime import Runtime
@@ -39,7 +39,8 @@ class Waterfill(Quantizer):
 
     def pack(self, checkpoint: Checkpoint, statistics: Statistics, runtime: Runtime) -> Artifact:
         assert self.max_bytes
-        matrices = _prepare(checkpoint.model, statistics, runtime)
+        named = checkpoint.model.matrices().items()
+        matrices = [_Matrix(name, matrix.weight.detach(), statistics, runtime.torch_device) for name, matrix in named]
         weights = sum(matrix.weight.numel() for matrix in matrices)
         coarsest = max(matrix.coarsest_level for matrix in matrices)
 
@@ -47,7 +48,8 @@ class Waterfill(Quantizer):
             low, high = coarsest - 256, coarsest
             while high - low > 1e-3:
                 middle = (low + high) / 2
-                low, high = (middle, high) if sum(m.estimated_bits(middle) for m in matrices) > bits else (low, middle)
+                too_fine = sum(matrix.estimated_bits(middle) for matrix in matrices) > bits
+                low, high = (middle, high) if too_fine else (low, middle)
             return high
 
         def attempt(level: float) -> Artifact:
@@ -60,8 +62,9 @@ class Waterfill(Quantizer):
 class _Matrix:
     """At a level, weight (j, i) gets the step 2^level / √(g_j d_i), where g_j d_i is the cost of its squared error."""
 
-    def __init__(self, name: str, weight: Tensor, outputs: Tensor, inputs: Tensor) -> None:
-        self.name, self.weight = name, weight
+    def __init__(self, name: str, weight: Tensor, statistics: Statistics, device: torch.device) -> None:
+        self.name, self.weight = name, weight.to(device)
+        outputs, inputs = statistics[f"{name}/outputs"].to(device), statistics[f"{name}/inputs"].to(device)
         self.columns = factorise(damped(inputs, *_INPUT_DAMPING), 0)
         if outputs.ndim == 1:
             self.rows, row_costs = None, damped(outputs, *_OUTPUT_DAMPING)
@@ -94,14 +97,6 @@ class _Matrix:
 
     def _row_steps(self, level: float) -> np.ndarray:
         return np.maximum(np.minimum(level + self.row_steps, self.coarsest), self.finest)
-
-
-def _prepare(model: LanguageModel, statistics: Statistics, runtime: Runtime) -> list[_Matrix]:
-    matrices = []
-    for name, matrix in model.matrices().items():
-        tensors = matrix.weight.detach(), statistics[f"{name}/outputs"], statistics[f"{name}/inputs"]
-        matrices.append(_Matrix(name, *(tensor.to(runtime.torch_device) for tensor in tensors)))
-    return matrices
 
 
 def _encode(matrices: list[_Matrix], level: float) -> dict[str, Encoded]:

@@ -16,12 +16,13 @@ from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import State, map_state
 from pgolf.model.sampling import sample
 from pgolf.settings import Count, Decay, Natural, Positive, Settings
+from pgolf.system.runtime import Runtime
 
 
 class Window(NamedTuple):
     """The model reads positions `start` to `end`, and those from `first` on are scored."""
 
-    lane: int  # the windows of one lane run in order, on one rank, each from the state that the last handed on
+    lane: int  # a lane is a run of windows that go in order, on one rank, each from the state that the last handed on
     start: int
     first: int
     end: int
@@ -43,6 +44,10 @@ class Context(Settings, ABC):
     @abstractmethod
     def plan(self, targets: int) -> list[Window]:
         """The windows, in scoring order."""
+
+    def batch_size(self, length: int, runtime: Runtime) -> int:
+        """How many windows of this length run at once."""
+        return runtime.rows(length) if self.batch is None else self.batch
 
     @property
     def overlaps(self) -> bool:
@@ -102,14 +107,14 @@ class StatefulOverlap(Context):
 
     @torch.no_grad()
     def _imagine(self, model: LanguageModel, device: torch.device) -> State:
-        chances = torch.rand(1, self.imagined, generator=torch.Generator().manual_seed(0)).to(device)
-        text = sample(model, torch.full([1], model.architecture.bos, device=device), chances, temperature=1.0)
+        quantiles = torch.rand(1, self.imagined, generator=torch.Generator().manual_seed(0)).to(device)
+        text = sample(model, torch.full([1], model.architecture.bos, device=device), quantiles, temperature=1.0)
         return model.recent(model(text)[1], 0)
 
 
 @dataclass(frozen=True)
 class Stream(Context):
-    """The whole state carries on, with a window of keys and values: every token runs once, and has full context."""
+    """The whole state carries on, with a window's KV cache: every token runs once, and has full context."""
 
     lanes: Count  # stretches of the text that run side by side; each is warmed on one window
 
@@ -133,10 +138,10 @@ def _in_lanes(windows: list[Window], lanes: int) -> list[list[Window]]:
 
 
 def _abreast(lanes: list[list[Window]]) -> list[Window]:
-    return [window for rank in zip_longest(*lanes) for window in rank if window]
+    return [window for side_by_side in zip_longest(*lanes) for window in side_by_side if window]
 
 
 def _slide(targets: int, size: int, stride: int) -> list[Window]:
-    """Every window is a lane of its own. The last may be short."""
+    """No state is handed on, so every window is a lane of its own. The last may be short."""
     ends = [*range(size, targets, stride), targets]
     return [Window(index, index * stride, first, end) for index, (first, end) in enumerate(pairwise([0, *ends]))]

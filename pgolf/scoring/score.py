@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
 
 from pgolf.data.counting import count_bytes
 from pgolf.data.shards import TokenStream
@@ -41,27 +42,43 @@ class Validation:
         starts = np.union1d([0], np.flatnonzero(tokens[:-1] == tokenizer.bos))
         all_documents, raw = len(starts), stream.raw
         if max_docs is not None and max_docs < all_documents:
-            tokens, raw = tokens[: starts[max_docs]], raw and raw.first(max_docs)
+            tokens, raw = tokens[: starts[max_docs]], raw.first(max_docs) if raw else None
         starts = starts[starts < len(tokens) - 1]
         require(len(starts), "the validation text has no bytes to score")
         sidecar = None if stream.sidecar is None else stream.sidecar.read(1, len(tokens) - 1)
         target_bytes, overclaimed = count_bytes(tokens, starts, tokenizer, sidecar, raw)
         require(target_bytes.any(), "the validation text has no bytes to score")
-        stored = fingerprint(
-            tokens.tobytes(), (tokenizer.table_bytes(tokens) if sidecar is None else sidecar).tobytes()
-        )
+        stored_bytes = tokenizer.table_bytes(tokens) if sidecar is None else sidecar
+        stored = fingerprint(tokens.tobytes(), stored_bytes.tobytes())
         return cls(tokens, target_bytes, starts, all_documents, sum(raw.bytes) if raw else None, overclaimed, stored)
 
     @property
     def fingerprint(self) -> str:
         return fingerprint(self.tokens.tobytes(), self.target_bytes.tobytes())
 
+    @property
+    def targets(self) -> int:
+        return len(self.target_bytes)
+
+    @property
+    def document_lengths(self) -> np.ndarray:
+        return np.diff(self.document_starts, append=self.targets)
+
+    @property
+    def depths(self) -> np.ndarray:
+        """How far into its document each target is."""
+        starts = self.document_starts.astype(np.int32)
+        return np.arange(self.targets, dtype=np.int32) - starts.repeat(self.document_lengths)
+
+    def on(self, device: torch.device) -> torch.Tensor:
+        """The tokens, as a model takes them."""
+        return torch.from_numpy(self.tokens.astype(np.int64)).to(device)
+
     def score(self, nats: np.ndarray, window_positions: np.ndarray | None = None) -> "Score":
         """From the loss of every target, and where it stood in its window."""
-        starts = self.document_starts
-        document_nats = np.add.reduceat(nats, starts, dtype=np.float64)
-        document_bytes = np.add.reduceat(self.target_bytes, starts, dtype=np.int64)
-        bands = _bands("document", np.arange(len(nats)) - starts.repeat(np.diff(starts, append=len(nats))), nats)
+        document_nats = np.add.reduceat(nats, self.document_starts, dtype=np.float64)
+        document_bytes = np.add.reduceat(self.target_bytes, self.document_starts, dtype=np.int64)
+        bands = _bands("document", self.depths, nats)
         if window_positions is not None:
             bands += _bands("window", window_positions, nats)
         return Score(document_nats, document_bytes, len(nats), self.all_documents, bands, self.raw_bytes)

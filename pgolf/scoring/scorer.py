@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgolf.errors import UserError, require
+from pgolf.errors import UserError
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import State, map_state
 from pgolf.scoring.contexts import Context, Window
@@ -22,6 +22,10 @@ from pgolf.system.progress import progress
 from pgolf.system.runtime import Runtime
 
 Carried = dict[int, tuple[State, int]]  # for each lane, the state of the batch that it last ran in, and its row there
+
+
+class RefusedPlan(UserError):
+    """The windows skip or repeat targets."""
 
 
 class Scorer:
@@ -39,20 +43,20 @@ class Scorer:
         runtime: Runtime,
         hints: Tensor | None = None,
     ) -> None:
-        targets, device = len(text.target_bytes), runtime.torch_device
+        targets, device = text.targets, runtime.torch_device
+        self.rows = cache(partial(context.batch_size, runtime=runtime))
         model = model.with_segment(context.span)
         if ttt:
             self.learner = ttt.start(model, text, context, runtime)
         else:
-            size = (context.batch or runtime.rows(context.window)) * ranks.world_size()
+            size = self.rows(context.window) * ranks.world_size()
             self.learner = Learner(model.for_runtime(runtime), context, in_chunks(context.plan(targets), size))
         if runtime.compile is True and self.learner.compiles:
             torch.compiler.reset()
             self.learner.model.compile(dynamic=False)
         self.chunks, self.adapting = self.learner.chunks, ttt is not None
         _check(list(chain(*self.chunks)), targets)
-        self.rows = cache(lambda length: context.batch or runtime.rows(length))
-        self.tokens = torch.from_numpy(text.tokens.astype(np.int64)).to(device)
+        self.tokens = text.on(device)
         self.hints = None if hints is None else hints.clamp(min=0).to(device)
         self.done = 0  # chunks
         self.carried: Carried = {}
@@ -110,12 +114,8 @@ class Scorer:
         for batch in self._batches(learner.share(self.done), carried):
             bounds = torch.tensor([(w.start, w.first, w.end) for w in batch]).to(self.tokens.device, non_blocking=True)
             start, first, end = bounds.T[..., None]
-
-            def onwards(position: Tensor, count: int) -> Tensor:
-                return position + torch.arange(count, device=position.device)
-
-            inputs = self.tokens[onwards(start, max(w.end - w.start for w in batch)).minimum(end - 1)]
-            wanted = onwards(first, max(window.targets for window in batch))
+            inputs = self.tokens[_onwards(start, max(w.end - w.start for w in batch)).minimum(end - 1)]
+            wanted = _onwards(first, max(window.targets for window in batch))
             positions, is_padding = wanted.minimum(end - 1), wanted >= end
             with torch.set_grad_enabled(learning):
                 hidden, state = learner.read(batch, inputs, _take(carried, batch))
@@ -138,28 +138,24 @@ class Scorer:
 
     def _batches(self, chunk: list[Window], carried: Carried) -> Iterator[list[Window]]:
         """The windows, grouped so that a batch has no lane twice, and a state for all its rows or none."""
-
-        def size(length: int) -> int:
-            """Even, since a small remainder would leave a GPU idle."""
-            return math.ceil(len(chunk) / math.ceil(len(chunk) / self.rows(length)))
-
-        batch: list[Window] = []
-        lanes: set[int] = set()
+        batch: dict[int, Window] = {}  # by lane
         for window in chunk:
-            if batch and (
-                len(batch) >= size(max(batch[0].end - batch[0].start, window.end - window.start))
-                or window.lane in lanes
-                or (window.lane in carried) != (batch[0].lane in carried)
-            ):
-                yield batch
-                batch, lanes = [], set()
-            batch.append(window)
-            lanes.add(window.lane)
+            first = next(iter(batch.values()), window)
+            most = self.rows(max(first.end - first.start, window.end - window.start))
+            even = math.ceil(len(chunk) / math.ceil(len(chunk) / most))  # a small remainder would leave a GPU idle
+            if len(batch) >= even or window.lane in batch or (window.lane in carried) != (first.lane in carried):
+                yield list(batch.values())
+                batch = {}
+            batch[window.lane] = window
         if batch:
-            yield batch
+            yield list(batch.values())
 
     def _gathered(self, row: int) -> Tensor:
         return ranks.all_reduce(self.nats[row, :-1].clone()).cpu()
+
+
+def _onwards(position: Tensor, count: int) -> Tensor:
+    return position + torch.arange(count, device=position.device)
 
 
 def _take(carried: Carried, batch: list[Window]) -> State | None:
@@ -175,8 +171,9 @@ def _check(plan: list[Window], targets: int) -> None:
     reached = 0
     for window in sorted(plan, key=lambda window: window.first):
         if not 0 <= window.start <= window.first < window.end:
-            raise UserError(f"eval plans an impossible {window}")
+            raise RefusedPlan(f"eval plans an impossible {window}")
         if window.first != reached:
-            raise UserError(f"eval would skip or repeat position {min(window.first, reached)}")
+            raise RefusedPlan(f"eval would skip or repeat position {min(window.first, reached)}")
         reached = window.end
-    require(reached == targets, f"eval would score {reached} targets of {targets}")
+    if reached != targets:
+        raise RefusedPlan(f"eval would score {reached} targets of {targets}")

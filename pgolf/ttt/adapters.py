@@ -123,10 +123,10 @@ class Adapters:
     def refresh(self) -> None:
         self._cast.copy_(self.weights)
 
-    def step(self, rows: int, lr: float, beta2: float, keep: float, step: int) -> None:
+    def step(self, rows: int, lr: float, beta2: float, decay_factor: float, step: int) -> None:
         """Update the first `rows`, from the last backward pass through each."""
         flat = self.weights, self.squares, self.gradients, self._cast
-        self._rmsprop(*(tensor[:rows] for tensor in flat), lr, beta2, keep, step)
+        self._rmsprop(*(tensor[:rows] for tensor in flat), lr, beta2, decay_factor, step)
 
     def add_to_head(self, logits: Tensor, hidden: Tensor) -> Tensor:
         head, beside = self.blocks[-1], self.beside

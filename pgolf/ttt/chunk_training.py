@@ -17,6 +17,7 @@ from pgolf.scoring.learner import Adaptation, Learner, in_chunks
 from pgolf.scoring.score import Validation
 from pgolf.settings import Between, Count, Decay, Natural, NonNegative
 from pgolf.system.runtime import Runtime
+from pgolf.ttt.global_phase import cosine_decay
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,14 @@ class ChunkTraining(Adaptation):
     epochs: Count
     frozen_layers: Natural
     schedule: Literal["constant", "cosine"]
-    warmup: Decay  # the share of the chunks over which the rate rises
+    warmup: Decay  # the share of the chunks over which the learning rate rises
 
     def check_with(self, model: LanguageModel, context: Context) -> None:
         layers = len(model.layers)
         require(self.frozen_layers <= layers, f"ttt.frozen_layers={self.frozen_layers}, but the model has {layers}")
 
     def start(self, model: LanguageModel, text: Validation, context: Context, runtime: Runtime) -> Learner:
-        chunks = in_chunks(context.plan(len(text.target_bytes)), self.windows)
+        chunks = in_chunks(context.plan(text.targets), self.windows)
         return _ChunkLearner(self, WorkingCopy(copy.deepcopy(model), runtime), context, chunks)
 
     def lr_at(self, chunk: int, chunks: int) -> float:
@@ -44,7 +45,7 @@ class ChunkTraining(Adaptation):
         if chunk < rising:
             return self.lr * (chunk + 1) / (rising + 1)
         if self.schedule == "cosine":
-            return self.lr * (1 + math.cos(math.pi * (chunk - rising) / (chunks - rising))) / 2
+            return cosine_decay(self.lr, chunk - rising, chunks - rising)
         return self.lr
 
 
@@ -56,11 +57,11 @@ class _ChunkLearner(Learner):
         self.settings, self.weights = settings, weights
         frozen = set(weights.master.layers[: settings.frozen_layers].parameters())
         parameters = [parameter for parameter in weights.master.parameters() if parameter not in frozen]
-        self.optimizer = (
-            torch.optim.AdamW(parameters, betas=(float(settings.momentum), 0.999), weight_decay=0.0)
-            if settings.optimizer == "adamw"
-            else torch.optim.SGD(parameters, momentum=settings.momentum)
-        )
+        self.optimizer: torch.optim.Optimizer
+        if settings.optimizer == "adamw":
+            self.optimizer = torch.optim.AdamW(parameters, betas=(float(settings.momentum), 0.999), weight_decay=0.0)
+        else:
+            self.optimizer = torch.optim.SGD(parameters, momentum=settings.momentum)
 
     def learns_from(self, chunk: int) -> bool:
         return chunk + 1 < len(self.chunks)

@@ -14,6 +14,10 @@ from pgolf.system.runtime import Runtime
 from pgolf.ttt.compiled_layers import only_attends
 
 
+def cosine_decay(lr: float, step: int, steps: int) -> float:
+    return lr * (1 + math.cos(math.pi * step / steps)) / 2
+
+
 class GlobalPhase:
     """Trains `master` in place. A block is `size` targets, read in rows of `row`; the last row may be short."""
 
@@ -33,7 +37,7 @@ class GlobalPhase:
 
     def run(self, blocks: list[Tensor], lr: float) -> None:
         for index, block in enumerate(blocks):
-            self.step(block, lr * (1 + math.cos(math.pi * index / len(blocks))) / 2, ranks.rank(), ranks.world_size())
+            self.step(block, cosine_decay(lr, index, len(blocks)), ranks.rank(), ranks.world_size())
         self.weights.master.zero_grad()
 
     def step(self, block: Tensor, lr: float, rank: int, count: int) -> None:

@@ -35,7 +35,7 @@ class PhasedLora(Adaptation):
     documents: Count  # in a batch
     chunk: Count
     context: Count
-    keep_keys: bool  # carry the state from chunk to chunk, in place of rerunning the context
+    keep_keys: bool  # carry a KV cache, and any other state, from chunk to chunk, in place of rerunning the context
     rank: Count
     alpha: Positive
     lr: NonNegative
@@ -67,7 +67,7 @@ class PhasedLora(Adaptation):
 
     def batches(self, text: Validation) -> list[Batch]:
         """In the order that one rank alone would run them."""
-        bounds = [*text.document_starts.tolist(), len(text.target_bytes)]
+        bounds = [*text.document_starts.tolist(), text.targets]
         batches = []
         for documents in in_batches([range(*pair) for pair in pairwise(bounds)], self.documents):
             chunks = self.windows(documents)
@@ -83,7 +83,7 @@ class PhasedLora(Adaptation):
         def window(row: int, document: range, offset: int) -> Window:
             first, end = document.start + offset, min(document.start + offset + size, document.stop)
             start = first if self.keep_keys else max(document.start, end - self.context)
-            return Window(row, start, first, end, end < document.stop)
+            return Window(row, start, first, end, end < document.stop)  # a document is a lane, numbered by its row
 
         offsets = range(0, longest, size)
         return [[window(*row, offset) for row in enumerate(batch) if offset < len(row[1])] for offset in offsets]
@@ -121,16 +121,16 @@ class LoraLearner(Learner):
         scale = settings.alpha / settings.rank
         # The spare row pads a last one that runs alone.
         self.adapters = Adapters(self.model, self.rows + 1, settings.rank, scale, settings.adapters)
-        self.keep = 1 - settings.lr * settings.weight_decay  # of an adapter, at each step
+        self.decay_factor = 1 - settings.lr * settings.weight_decay  # of an adapter, at each step
         self.replay = None
-        one_shape = self.rows <= (context.batch or runtime.rows(settings.chunk)) and not settings.short_chunks
+        one_shape = self.rows <= context.batch_size(settings.chunk, runtime) and not settings.short_chunks
         if settings.keep_keys and runtime.cuda and runtime.compile is not False and one_shape:
             with suppress(NotImplementedError):  # a mixer with no state of fixed shape
                 self.replay = Replay(self.model, self.rows, settings.chunk, settings.context)
         repays = runtime.compile is True or sum(batch.cost for batch in self.batches) > _WORTH_COMPILING
         self.compiled = None
         if runtime.compiled and repays and not settings.keep_keys and only_attends(model):
-            largest = min(self.rows, context.batch or runtime.rows(settings.context)), settings.context
+            largest = min(self.rows, context.batch_size(settings.context, runtime)), settings.context
             recorded = small_shapes((min(self.rows, context.batch or self.rows), settings.context), settings.chunk)
             recorded = [shape for shape in recorded if runtime.cuda and 2 * shape[0] <= runtime.rows(shape[1])]
             self.compiled = CompiledLayers(self.model, self.adapters, largest, recorded)
@@ -154,7 +154,8 @@ class LoraLearner(Learner):
         if self.settings.keep_keys:
             hidden, state = self.model(tokens, state, span)
             return hidden, self.model.recent(state, span)
-        return self.compiled(tokens) if self.compiled else self.model(tokens, None, span)[0], None
+        hidden = self.compiled(tokens) if self.compiled else self.model(tokens, None, span)[0]
+        return hidden, None
 
     def nats(self, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = self.adapters.add_to_head(self.model.raw_logits(hidden), hidden)
@@ -169,7 +170,8 @@ class LoraLearner(Learner):
         number, step = self.steps[chunk]
         if self.learns_from(chunk):
             if self._is_mine(number):
-                self.adapters.step(len(self.chunks[chunk]), self.settings.lr, self.settings.beta2, self.keep, step)
+                rows = len(self.chunks[chunk])
+                self.adapters.step(rows, self.settings.lr, self.settings.beta2, self.decay_factor, step)
         elif step == len(self.batches[number].chunks) and number + 1 < len(self.batches):
             for documents in self.batches[number].phases:
                 self.train_on(documents)
@@ -202,6 +204,7 @@ class LoraLearner(Learner):
             self.adapters.randomise([number * self.rows + row for row in range(self.rows)])
         else:  # A decays through the steps that its row sat out in the batch before
             taught = self.batches[number - 1].chunks[:-1]
-            decay = torch.tensor([[self.keep ** sum(len(c) <= row for c in taught)] for row in range(self.rows)])
+            sat_out = [sum(len(chunk) <= row for chunk in taught) for row in range(self.rows)]
+            decay = torch.tensor([[self.decay_factor**steps] for steps in sat_out])
             self.adapters.weights[: self.rows] *= decay.to(self.runtime.torch_device, non_blocking=True)
         self.adapters.restart()

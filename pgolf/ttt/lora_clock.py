@@ -44,10 +44,10 @@ def project(
     warmup = _seconds(scorer.warm_up, runtime)
     costs = np.array([settings.cost(chunk) for chunk in scorer.chunks])
     sample = _spread(costs)
-    rates = [_repeated(partial(_step, scorer, chunk), runtime) / costs[chunk] for chunk in sample]
+    seconds_per_cost = [_repeated(partial(_step, scorer, chunk), runtime) / costs[chunk] for chunk in sample]
 
     def seconds(costs_of_batch: list[float]) -> float:
-        return float(np.interp(costs_of_batch, costs[sample], rates) @ costs_of_batch)
+        return float(np.interp(costs_of_batch, costs[sample], seconds_per_cost) @ costs_of_batch)
 
     batches = settings.batches(text)
     scoring = slowest_rank(batches, ranks, lambda batch: seconds([settings.cost(chunk) for chunk in batch.chunks]))

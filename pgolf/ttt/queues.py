@@ -3,9 +3,10 @@
 Batches are dealt into a fixed number of queues, which the ranks share out. A global phase waits for every queue.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import accumulate, chain
 
 from pgolf.scoring.contexts import Window
 
@@ -37,23 +38,16 @@ def in_batches(documents: list[range], size: int) -> list[list[range]]:
 def in_order(batches: list[Batch], queues: int, prefixes: list[int]) -> list[Batch]:
     """Stage by stage, and in each queue by queue. A global phase ends a stage, once its prefix is scored."""
     ordered: list[Batch] = []
-    waiting = list(batches)
+    waiting, documents_so_far = list(batches), list(accumulate(len(batch.documents) for batch in batches))
     for prefix in filter(None, prefixes):
-        needed = _first(batches, prefix)
-        stage = _Stage(queues)
-        for batch in needed:
-            if batch in waiting:
-                stage.add(batch)
-                waiting.remove(batch)
-        waiting = stage.fill(waiting)
+        needed = batches[: bisect_left(documents_so_far, prefix) + 1]
+        stage = _Stage(queues, [batch for batch in needed if batch in waiting])
+        waiting = stage.fill([batch for batch in waiting if batch not in needed])
         ordered += stage.batches()
         if waiting:
             documents = chain(*(batch.documents for batch in needed))
             ordered[-1].phases.append(sorted(documents, key=lambda d: (len(d), d.start))[:prefix])
-    stage = _Stage(queues)
-    for batch in waiting:
-        stage.add(batch)
-    return ordered + stage.batches()
+    return ordered + _Stage(queues, waiting).batches()
 
 
 def slowest_rank(batches: list[Batch], ranks: int, seconds: Callable[[Batch], float]) -> float:
@@ -66,18 +60,12 @@ def slowest_rank(batches: list[Batch], ranks: int, seconds: Callable[[Batch], fl
     return max(busy)
 
 
-def _first(batches: list[Batch], documents: int) -> list[Batch]:
-    for count, batch in enumerate(batches, 1):
-        documents -= len(batch.documents)
-        if documents <= 0:
-            return batches[:count]
-    return batches
-
-
 class _Stage:
-    def __init__(self, queues: int) -> None:
+    def __init__(self, queues: int, batches: list[Batch]) -> None:
         self.queues: list[list[Batch]] = [[] for _ in range(queues)]
         self.costs = [0.0] * queues
+        for batch in batches:
+            self.add(batch)
 
     def add(self, batch: Batch) -> None:
         """To the queue that will be free first."""

@@ -1,4 +1,4 @@
-"""Short chunks on a kept state, replayed as CUDA graphs. Launched one by one, their kernels leave a GPU idle."""
+"""Short chunks on a KV cache, replayed as CUDA graphs. Launched one by one, their kernels leave a GPU idle."""
 
 from collections.abc import Callable
 from typing import Any
@@ -78,7 +78,7 @@ class Replay:
 
 
 def _copy(target: Tensor, source: Tensor) -> None:
-    """A strided copy goes an element at a time, so wider elements go faster. Keys and values come to gigabytes."""
+    """A strided copy goes an element at a time, so wider elements go faster. The KV cache comes to gigabytes."""
     if target.dtype == source.dtype == torch.bfloat16 and target.shape[-1] % 4 == 0 and source.stride(-1) == 1:
         target, source = target.view(torch.int64), source.view(torch.int64)
     target.copy_(source)

@@ -25,7 +25,7 @@ class Slot(Adaptation):
         require(context.overlaps, "SLOT is fitted on the overlap of windows; use eval=sliding or stateful_overlap")
 
     def start(self, model: LanguageModel, text: Validation, context: Context, runtime: Runtime) -> Learner:
-        chunks = in_chunks(context.plan(len(text.target_bytes)), runtime.rows(context.window) * ranks.world_size())
+        chunks = in_chunks(context.plan(text.targets), runtime.rows(context.window) * ranks.world_size())
         return _SlotLearner(self, model.for_runtime(runtime).requires_grad_(False), context, chunks)
 
 

@@ -20,8 +20,9 @@ from tiny import (
     write_jsonl,
 )
 
-from pgolf.audit import audit_scoring, experiments, files, scorers
+from pgolf.audit import experiments, files, scorers
 from pgolf.audit import subject as subjects
+from pgolf.audit.run import audit_scoring
 from pgolf.audit.subject import Subject
 from pgolf.audit.verdicts import Status
 from pgolf.cli import run_command
@@ -223,8 +224,8 @@ def test_a_long_text_is_scored_whole_only_once_and_is_still_cut_late(subject, ch
     monkeypatch.setattr(scorers.Scorer, "_record", counted)
     made = subject("blend=tilt", text=text, ttt=cheats.Plugin(learner))
     assert failed(made) == rules
-    assert sum(scored) < 1.6 * made.targets
-    assert np.diff(made.noise().text.document_starts, append=made.noise().targets).max() == 400
+    assert sum(scored) < 1.6 * made.text.targets
+    assert made.noise().text.document_lengths.max() == 400
 
 
 def test_noise_keeps_its_false_alarm_rate_and_finds_a_leak_in_one_group(monkeypatch):

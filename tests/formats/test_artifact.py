@@ -16,11 +16,12 @@ from hypothesis import strategies as st
 from tiny import CPU, VOCABULARY, configured, random_model
 
 from pgolf.errors import UserError
-from pgolf.formats.artifact import read_artifact, within_cap
+from pgolf.formats.artifact import read_artifact
 from pgolf.formats.checkpoint import Checkpoint
 from pgolf.formats.loading import load_checkpoint
 from pgolf.model.language_model import LanguageModel
 from pgolf.quant.quantizer import tensor_report
+from pgolf.rules import within_cap
 from pgolf.system.files import write_atomically
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -94,7 +95,7 @@ def test_lqer_groups_have_a_scale_each_and_round_trip(group, tmp_path):
 
 
 def erasures(model, artifact):
-    notes = {row["name"]: row.get("fallback") or "" for row in tensor_report(model, artifact)}
+    notes = {row.name: row.fallback or "" for row in tensor_report(model, artifact)}
     return {name: note for name, note in notes.items() if "zeros" in note}
 
 
@@ -150,7 +151,7 @@ def test_a_budget_is_met_within_a_thousandth(recipe, share):
     budget = int(share * len(packer(model, "quant=rtn_int6_int8embed")()))
     artifact = packer(model, f"quant={recipe}")(max_bytes=budget)
     assert 0.999 * budget <= len(artifact) <= budget
-    assert sum(row["bytes"] for row in tensor_report(model, artifact)) == len(artifact)
+    assert sum(row.bytes for row in tensor_report(model, artifact)) == len(artifact)
 
 
 @pytest.mark.parametrize("recipe", ["int6_int8embed", "waterfill"])

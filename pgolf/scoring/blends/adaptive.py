@@ -1,7 +1,7 @@
 """The model mixed with the longest earlier match, then with bigram counts, in shares that are learned as it goes.
 
 Each predictor has a share for each kind of position: the posterior mean over a grid, with half of the prior on 0.
-So there is no rate to tune, and a predictor that cannot help costs about a nat a kind, however long the text.
+So there is no learning rate to tune, and a predictor that cannot help costs about a nat a kind, however long the text.
 """
 
 from dataclasses import dataclass

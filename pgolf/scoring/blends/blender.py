@@ -51,7 +51,7 @@ class Blender:
     def upcoming(self) -> Batch:
         size = self.blend.batch_after(self.done)
         require(size > 0, f"the blend asks for a batch of {size} targets")
-        return Batch._make(None if column is None else column[self.done : self.done + size] for column in self.text)
+        return self.text.rows(slice(self.done, self.done + size))
 
     def step(self) -> None:
         batch = self.upcoming()

@@ -25,6 +25,9 @@ class Batch(NamedTuple):
     hint_nats: Tensor | None  # infinite where there is no hint
     recalled: Tensor | None
 
+    def rows(self, index: slice | Tensor) -> "Batch":
+        return Batch._make(None if column is None else column[index] for column in self)
+
 
 @dataclass(frozen=True)
 class Blend(Settings, ABC):
