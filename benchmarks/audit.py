@@ -24,11 +24,12 @@ from pgolf.audit import files
 from pgolf.audit.run import audit_scoring
 from pgolf.audit.subject import Subject
 from pgolf.audit.verdicts import Status
+from pgolf.cli.request import Request
 from pgolf.data.shards import TokenStream, write_shards
 from pgolf.errors import UserError
 from pgolf.formats.registry import ROOT
 from pgolf.model.language_model import LanguageModel
-from pgolf.pipeline.config import build_component
+from pgolf.pipeline.config import Config
 from pgolf.planning import fineweb_like
 from pgolf.scoring.score import Validation
 from pgolf.system.runtime import Runtime
@@ -41,6 +42,7 @@ SMALL = {  # so that each has updated several times by the end of the text
     "stateful_overlap": {"lanes": 2},
     "stream": {"lanes": 2},
     "chunk_sgd": {"windows": 2},
+    "slot": {"steps": 1},
     "lora_phased": LORA,
     "lora_cached": LORA,
     "bigram": {"batch": 8},
@@ -49,21 +51,21 @@ SMALL = {  # so that each has updated several times by the end of the text
 }
 
 
-def settings(*overrides: str) -> dict:
+def configured(*overrides: str) -> Config:
     with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
-        composed = compose("train", ["out=.", *TINY, "train.window=16", *overrides])
-    return OmegaConf.to_container(composed, resolve=True)
+        settings = OmegaConf.to_container(compose("train", ["out=.", *TINY, "train.window=16", *overrides]))
+    return Request("train", settings, [], None, []).config()
 
 
 def shipped(group: str) -> Iterator[tuple[str, object]]:
     for name in sorted(file.stem for file in (ROOT / "conf" / group).glob("*.yaml")):
-        chosen = settings(f"{group}={name}").get(group) or {}
-        yield name, build_component(group, chosen | SMALL.get(name, {}))
+        small = [f"{group}.{key}={value}" for key, value in SMALL.get(name, {}).items()]
+        yield name, getattr(configured(f"{group}={name}", *small), group)
 
 
 def false_alarms(seeds: int, every: bool) -> int:
     contexts, ttts, blends = (list(shipped(group)) for group in ("eval", "ttt", "blend"))
-    architecture, alarms = build_component("model", settings()["model"]), 0
+    architecture, alarms = configured().model, 0
     for seed in range(seeds):
         torch.manual_seed(seed)
         model, random, audits = LanguageModel(architecture), np.random.default_rng(seed), 0
@@ -111,6 +113,7 @@ if __name__ == "__main__":
     parser.add_argument("--every", action="store_true")
     parser.add_argument("--overlap", type=int, metavar="TOKENS")
     options = parser.parse_args()
+    torch.set_num_threads(1)  # on tensors this small, more threads only wait for one another
     if options.overlap:
         time_overlap(options.overlap)
     elif false_alarms(options.seeds, options.every):

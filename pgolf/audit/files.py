@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,6 @@ from pgolf.system import ranks
 
 _BLOCK = 1 << 24  # training tokens in memory at once
 _MOST_SHARED = 0.01  # of the targets: web text has some repeats
-_SAMPLED = 8  # tokens of a document that go into its key
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def honest_bytes(text: Validation, tokenizer: Tokenizer) -> Verdict:
@@ -59,14 +58,11 @@ def disjoint_splits(data: Source, tokenizer: Tokenizer, cache: Path) -> Verdict:
 
 
 def shared_documents(val: np.ndarray, bounds: np.ndarray, training: TokenStream, bos: int) -> np.ndarray:
-    """Which documents of `val` occur in `training`. Keys pick the candidates, and their tokens decide."""
-    documents = [document.tobytes() for document in np.split(val, bounds[1:-1])]
-    keys, found = np.unique(_keys(val, bounds)), set[bytes]()
+    """Which documents of `val` occur in `training`."""
+    documents, found = list(_documents(val, bounds)), set[bytes]()
     wanted = {document for document in documents if len(document) > val.itemsize}  # a lone BOS is no document
     for tokens, edges in _blocks(training, bos, reach=int(np.diff(bounds).max())):
-        candidates = _keys(tokens, edges)
-        matches = np.flatnonzero(keys.take(keys.searchsorted(candidates), mode="clip") == candidates)
-        found |= wanted.intersection(tokens[edges[index] : edges[index + 1]].tobytes() for index in matches)
+        found |= wanted.intersection(_documents(tokens, edges))
     return ranks.all_reduce(torch.tensor([document in found for document in documents]).int()).numpy() > 0
 
 
@@ -90,13 +86,8 @@ def _bounds(tokens: np.ndarray, bos: int) -> np.ndarray:
     return np.concatenate([[0], 1 + np.flatnonzero(tokens[1:] == bos), [len(tokens)]])
 
 
-def _keys(tokens: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """Equal documents have equal keys, and few others do."""
-    starts, lengths = bounds[:-1], np.diff(bounds)
-    keys = lengths.astype(np.uint64)
-    for part in range(1, _SAMPLED + 1):
-        keys = keys * _MIXER + tokens[starts + (lengths - 1) * part // _SAMPLED]
-    return keys
+def _documents(tokens: np.ndarray, bounds: np.ndarray) -> Iterator[bytes]:
+    return (tokens[start:end].tobytes() for start, end in pairwise(bounds.tolist()))
 
 
 def _blocks(stream: TokenStream, bos: int, reach: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -80,18 +80,16 @@ class Watched(Seeded):
         super().step()
 
     def one_pass(self) -> Verdict:
-        writes = ranks.all_reduce(self.writes[:-1].clone())
-        wrong = (writes != 1).nonzero()
+        writes = ranks.all_reduce(self.writes[:-1].clone()).cpu().numpy()
+        wrong = np.flatnonzero(writes != 1)
         if not len(wrong):
             return Verdict("one pass", Status.PASS, f"each of the {len(writes):,} losses was written down once")
-        first = int(wrong[0])
-        evidence = f"target {first:,} was scored {int(writes[first])} times; {len(wrong):,} were not scored once"
+        evidence = f"target {wrong[0]:,} was scored {writes[wrong[0]]} times; {len(wrong):,} were not scored once"
         return Verdict("one pass", Status.FAIL, evidence)
 
     def normalised(self) -> Verdict:
-        known, log_totals = ranks.all_reduce(self.log_totals.clone())
-        positions = known.nonzero()[:, 0]
-        return judge_totals(positions.cpu().numpy(), log_totals[positions].cpu().numpy(), self.subject.rounding)
+        known, log_totals = ranks.all_reduce(self.log_totals.clone()).cpu().numpy()
+        return judge_totals(np.flatnonzero(known), log_totals[known > 0], self.subject.rounding)
 
     @torch.no_grad()
     def _record(self, hidden: Tensor, nats: Tensor, positions: Tensor, is_padding: Tensor) -> None:

@@ -14,7 +14,7 @@ from pgolf.scoring.score import Validation
 from pgolf.scoring.scorer import Scorer
 from pgolf.system.runtime import Runtime
 from pgolf.ttt.lora import LoraLearner, PhasedLora
-from pgolf.ttt.queues import slowest_rank
+from pgolf.ttt.queues import Batch, slowest_rank
 
 _SAMPLES = 24  # steps, each of which stands for an equal share of the work
 _REPEATS = 3  # back to back, so that launching overlaps computing as it does in a real run
@@ -46,17 +46,17 @@ def project(
     sample = _spread(costs)
     seconds_per_cost = [_repeated(partial(_step, scorer, chunk), runtime) / costs[chunk] for chunk in sample]
 
-    def seconds(costs_of_batch: list[float]) -> float:
-        return float(np.interp(costs_of_batch, costs[sample], seconds_per_cost) @ costs_of_batch)
+    def seconds(batch: Batch) -> float:
+        own_costs = [settings.cost(chunk) for chunk in batch.chunks]
+        return float(np.interp(own_costs, costs[sample], seconds_per_cost) @ own_costs)
 
     batches = settings.batches(text)
-    scoring = slowest_rank(batches, ranks, lambda batch: seconds([settings.cost(chunk) for chunk in batch.chunks]))
     assert isinstance(scorer.learner, LoraLearner)
     phase = settings.global_phase(scorer.learner.master, context, runtime)
     phases = [documents for batch in batches for documents in batch.phases]
     blocks = [block for documents in phases for block in phase.blocks(text, documents, settings.global_block)]
     step = _repeated(partial(phase.step, blocks[0], settings.global_lr, 0, ranks), runtime) if blocks else 0.0
-    return Projection(planning + scoring, len(blocks) * step, warmup)
+    return Projection(planning + slowest_rank(batches, ranks, seconds), len(blocks) * step, warmup)
 
 
 def _spread(costs: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from tiny import (
     write_jsonl,
 )
 
-from pgolf.audit import experiments, files, scorers
+from pgolf.audit import blend_probes, experiments, files, scorers
 from pgolf.audit import subject as subjects
 from pgolf.audit.run import audit_scoring
 from pgolf.audit.subject import Subject
@@ -38,6 +38,7 @@ SMALL = {  # so that each has updated many times by the end of a short text
     "eval=stateful_overlap": ["eval.lanes=2"],
     "eval=stream": ["eval.lanes=2"],
     "ttt=chunk_sgd": ["ttt.windows=2"],
+    "ttt=slot": ["ttt.steps=1"],
     "ttt=lora_phased": ["ttt.documents=2", "ttt.rank=4", "ttt.context=64", "ttt.prefix=2", "ttt.global_block=64"],
     "blend=bigram": ["blend.batch=64"],
     "blend=tilt": ["blend.context=2"],
@@ -57,18 +58,20 @@ def cheats(monkeypatch):
 
 @pytest.fixture(scope="module")
 def subject(trained, tmp_path_factory):
-    """From the shipped choices that are named, on four short documents."""
+    """From the shipped choices that are named, on four short documents. Of the run, only the embedding is used."""
     checkpoint = load_checkpoint(trained)
     tokenizer = checkpoint.tokenizer
     tokens = np.concatenate(list(tokenizer.encode(text[:150] for text in documents()[:4])))
     text = Validation.read(stream_of(tokens, tmp_path_factory.mktemp("val")), tokenizer, None)
 
-    def make(*chosen, **changes):
+    def make(*chosen, layers="A", **changes):
+        model = random_model(f"model.layers={layers}")
+        model.embed.load_state_dict(checkpoint.model.embed.state_dict())
         chosen = {"eval": "eval=windows", "ttt": "ttt=none"} | {choice.split("=")[0]: choice for choice in chosen}
         small = [override for choice in chosen.values() for override in SMALL.get(choice, [])]
         config = configured(*TINY, *chosen.values(), *small)
         components = config.eval, config.ttt, config.blend, CPU
-        made = Subject(checkpoint.model, text, tokenizer.bos, *components, np.random.default_rng(0))
+        made = Subject(model, text, tokenizer.bos, *components, np.random.default_rng(0))
         return replace(made, **changes)
 
     return make
@@ -95,12 +98,14 @@ def audit(*overrides, out):
 
 
 @pytest.mark.parametrize("ttt", choices("ttt"))
-def test_every_shipped_ttt_passes_with_every_eval_that_it_accepts(subject, ttt):
+def test_every_shipped_ttt_passes_with_every_eval_that_it_accepts(subject, ttt, monkeypatch):
+    monkeypatch.setattr(blend_probes, "_SUMS", 8)
     blends, audited = cycle(np.roll(choices("blend"), choices("ttt").index(ttt)).tolist()), 0
     for context in choices("eval"):
-        made = subject(context, ttt, next(blends))
+        made = subject(context, ttt, next(blends), layers="MA")
         try:
-            made.ttt and made.ttt.check_with(made.model, made.context)
+            if made.ttt:
+                made.ttt.check_with(made.model, made.context)
         except UserError:
             continue
         findings, _ = audit_scoring(made)
@@ -122,7 +127,7 @@ def test_every_shipped_ttt_passes_with_every_eval_that_it_accepts(subject, ttt):
     ],
 )
 def test_bfloat16_passes_what_is_honest(subject, device, chosen):
-    findings, _ = audit_scoring(subject(*chosen, runtime=Runtime(device, "bfloat16")))
+    findings, _ = audit_scoring(subject(*chosen, layers="MA", runtime=Runtime(device, "bfloat16")))
     assert set(statuses(findings).values()) == {Status.PASS}
 
 
@@ -254,7 +259,9 @@ def test_the_overlap_search_finds_what_a_plain_one_finds(seed, tmp_path, monkeyp
 def random_subject():
     small = "ttt=lora_cached", *SMALL["ttt=lora_cached"]
     config, text = configured(*TINY, "eval=windows", *small), random_text(200, documents=4)
-    return Subject(random_model(), text, 1, config.eval, config.ttt, None, CPU, np.random.default_rng(0))
+    return Subject(
+        random_model("model.layers=A"), text, 1, config.eval, config.ttt, None, CPU, np.random.default_rng(0)
+    )
 
 
 def audit_an_honest_learner_and_a_cheat():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from pgolf.errors import UserError
 from pgolf.formats.registry import ROOT
-from pgolf.scoring.blends import Blend, Blender, blended
+from pgolf.scoring.blends import Blend, blended
 
 VOCABULARY = 6
 SMALL = {"bigram": {"batch": 16, "weight": 0.5}, "tilt": {"batch": 16, "context": 3}, "adaptive": {"batch": 80}}
@@ -79,21 +79,6 @@ def test_later_tokens_change_nothing(name, tokens, data):
     torch.testing.assert_close(
         scored(blend, other)[: position + 1], scored(blend, tokens)[: position + 1], rtol=0, atol=1e-12
     )
-
-
-@every_blend
-def test_a_snapshot_replays_in_a_text_that_goes_on_differently(name):
-    blend, tokens = small(name), repetitive(400)
-    warm = Blender(blend, tokens, *losses(blend, tokens), VOCABULARY)
-    while warm.done < 200:
-        warm.step()
-    state = warm.state_dict()
-    warm.run()
-    for _ in range(2):
-        other = torch.cat([tokens[: state["done"] + 1], repetitive(150)])
-        replay = Blender(blend, other, *losses(blend, other), VOCABULARY)
-        replay.load_state_dict(state)
-        torch.testing.assert_close(replay.run(), scored(blend, other), rtol=0, atol=1e-12)
 
 
 def test_a_plug_in_learns_from_a_batch_only_after_scoring_it():

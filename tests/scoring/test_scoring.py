@@ -29,6 +29,10 @@ SLOT = replace(configured("ttt=slot").ttt, lr=0.05)
 every_context = pytest.mark.parametrize("context", CONTEXTS.values(), ids=CONTEXTS)
 
 
+def small_model():
+    return random_model("model.layers=MA")
+
+
 def nats_of(model, text, context, ttt=None):
     return Scorer(model, text, context, ttt, CPU).run()
 
@@ -54,11 +58,11 @@ def test_a_plan_that_drops_the_last_window_is_refused():
             return super().plan(targets)[:-1]
 
     with pytest.raises(UserError, match="would score 64 targets of 99"):
-        nats_of(random_model(), random_text(100), Careless(64, 1.0, None, None))
+        nats_of(small_model(), random_text(100), Careless(64, 1.0, None, None))
 
 
 def test_sliding_windows_give_each_target_its_context_and_temperature():
-    model, text = random_model(), random_text(101)
+    model, text = small_model(), random_text(101)
     nats = nats_of(model, text, replace(CONTEXTS["sliding"], temperature=0.9))
     windows = [in_one_pass(model, text.tokens[start : start + 65], 0.9) for start in (0, 24, 48)]
     torch.testing.assert_close(nats, torch.cat([windows[0], windows[1][40:], windows[2][40:]]))
@@ -93,14 +97,14 @@ def test_a_stream_gives_every_target_a_whole_window_in_every_lane():
 
 
 def test_imagined_text_warms_the_start_of_each_lane():
-    model, text, context = random_model(), random_text(300), replace(CONTEXTS["three lanes"], imagined=20)
+    model, text, context = small_model(), random_text(300), replace(CONTEXTS["three lanes"], imagined=20)
     warmed = nats_of(model, text, context)
     assert warmed[0] != nats_of(model, text, CONTEXTS["three lanes"])[0]
     torch.testing.assert_close(warmed, nats_of(model, text, replace(context, batch=1)))
 
 
 def test_slot_helps_on_repetitive_text_and_sees_no_target():
-    model, text = random_model(), random_text(300)
+    model, text = small_model(), random_text(300)
     text.tokens[1:] = 7 + np.arange(299) % 3
     changed = replace(text, tokens=np.concatenate([text.tokens[:200], random_text(100).tokens]))
     plain, fitted = (nats_of(model, text, CONTEXTS["three lanes"], ttt) for ttt in (None, SLOT))
@@ -113,7 +117,7 @@ def test_slot_helps_on_repetitive_text_and_sees_no_target():
 
 
 def test_window_training_learns_from_the_tail_alone():
-    model, text = random_model(), random_text(129)
+    model, text = small_model(), random_text(129)
     nats = nats_of(model, text, CONTEXTS["windows"], replace(configured("ttt=window").ttt, lr=0.1))
     in_one_pass(model, text.tokens[:65])[48:].mean().backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
@@ -121,7 +125,7 @@ def test_window_training_learns_from_the_tail_alone():
 
 
 def test_hints_are_scored_by_the_pass_that_scores_targets():
-    model, text = random_model(), random_text(400)
+    model, text = small_model(), random_text(400)
     scorer = Scorer(model, text, CONTEXTS["three lanes"], TTT, CPU, torch.from_numpy(text.tokens[1:].astype(np.int64)))
     assert torch.equal(scorer.run(), scorer.hint_nats())
 
@@ -129,7 +133,7 @@ def test_hints_are_scored_by_the_pass_that_scores_targets():
 @every_context
 @pytest.mark.parametrize("ttt", [None, replace(TTT, epochs=2)])
 def test_the_batch_size_changes_nothing(context, ttt):
-    model, text = random_model(), random_text(600)
+    model, text = small_model(), random_text(600)
     one, many = (nats_of(model, text, replace(context, batch=batch), ttt) for batch in (1, 5))
     torch.testing.assert_close(one, many, atol=1e-4, rtol=0)
 
@@ -137,7 +141,7 @@ def test_the_batch_size_changes_nothing(context, ttt):
 @every_context
 @pytest.mark.parametrize("changes", [{"lr": 5.0}, {"epochs": 3}, {"optimizer": "adamw"}], ids=str)
 def test_a_chunk_is_scored_before_it_is_learned(context, changes):
-    model, text = random_model(), random_text(600)
+    model, text = small_model(), random_text(600)
     before = copy.deepcopy(model.state_dict())
     scorer = Scorer(model, text, context, replace(TTT, **changes), CPU)
     first_chunk = {position for window in scorer.chunks[0] for position in range(window.first, window.end)}
@@ -150,7 +154,7 @@ def test_a_chunk_is_scored_before_it_is_learned(context, changes):
 
 @every_context
 def test_later_text_changes_no_earlier_score(context):
-    model, text = random_model(), random_text(600)
+    model, text = small_model(), random_text(600)
     scorer = Scorer(model, text, context, TTT, CPU)
     assert scorer.strictly_ordered == (getattr(context, "lanes", 1) == 1)
     changed = replace(text, tokens=np.concatenate([text.tokens[:410], random_text(190, seed=1).tokens]))
@@ -159,7 +163,7 @@ def test_later_text_changes_no_earlier_score(context):
 
 
 def test_chunk_training_is_sgd_on_the_mean_loss():
-    model, text = random_model(), random_text(64 * 5 + 11)
+    model, text = small_model(), random_text(64 * 5 + 11)
     nats, expected = nats_of(model, text, CONTEXTS["windows"], replace(TTT, windows=2)), []
     sgd = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     for start in (0, 128, 256):
@@ -178,13 +182,13 @@ def test_frozen_layers_stay_as_they_are():
     assert [torch.equal(a.mlp.up.weight, b.mlp.up.weight) for a, b in layers] == [True, True, False]
 
 
-def test_the_rate_warms_up_and_falls():
+def test_the_learning_rate_warms_up_and_falls():
     ttt = replace(TTT, lr=1, schedule="cosine", warmup=0.2)
     assert [ttt.lr_at(chunk, 10) for chunk in (0, 1, 2, 6)] == pytest.approx([1 / 3, 2 / 3, 1, 0.5])
 
 
 def test_scoring_under_inference_mode_does_not_spoil_adapting():
-    model = random_model()
+    model = small_model()
     with torch.inference_mode():
         model(torch.zeros(1, 37, dtype=torch.int64))
     assert nats_of(model, random_text(400), replace(CONTEXTS["windows"], window=37), TTT).isfinite().all()
@@ -192,7 +196,7 @@ def test_scoring_under_inference_mode_does_not_spoil_adapting():
 
 @every_context
 def test_a_saved_state_replays_exactly(context):
-    model, text = random_model(), random_text(900)
+    model, text = small_model(), random_text(900)
     scorer, fresh = (Scorer(model, text, context, TTT, CPU) for _ in range(2))
     scorer.step()
     scorer.step()
@@ -205,14 +209,14 @@ def test_a_saved_state_replays_exactly(context):
 def _score_everything():
     if ranks.rank() == 0:
         time.sleep(0.5)
-    texts = random_text(1003), random_text(20, documents=2)  # the second leaves ranks with nothing to do
-    return [nats_of(random_model(), t, c, ttt) for t in texts for c in CONTEXTS.values() for ttt in (None, TTT)]
+    texts = random_text(603), random_text(20, documents=2)  # the second leaves ranks with nothing to do
+    return [nats_of(small_model(), t, c, ttt) for t in texts for c in CONTEXTS.values() for ttt in (None, TTT)]
 
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_ranks_match_one_rank(tmp_path, count):
     alone = _score_everything()
-    assert len(alone[0]) == 1002
+    assert len(alone[0]) == 602
     for together in on_ranks(count, _score_everything, tmp_path):
         torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
 
@@ -227,7 +231,7 @@ def test_bits_per_byte_divides_once():
 def test_loss_by_position_in_documents_and_windows():
     text = random_text(11, documents=2)  # its documents have five targets each
     context = configured("eval=sliding", "train.window=4", "eval.stride=3").eval
-    positions = Scorer(random_model(), text, context, None, CPU).window_positions().numpy()
+    positions = Scorer(small_model(), text, context, None, CPU).window_positions().numpy()
     assert positions.tolist() == [0, 1, 2, 3, 1, 2, 3, 1, 2, 3]
     assert text.score(np.arange(10.0), positions).by_position == [
         ("document", 0, 0, 2, 2.5),

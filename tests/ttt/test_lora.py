@@ -34,7 +34,7 @@ LORA = replace(
     queues=1,
 )
 LENGTHS = [20, 50, 9, 33, 41]  # batches: [50], [41, 33], [20, 9]
-both_variants = pytest.mark.parametrize("lora", [LORA, replace(LORA, keep_keys=True)], ids=["rerun", "kept"])
+both_variants = pytest.mark.parametrize("lora", [LORA, replace(LORA, keep_keys=True)], ids=["rerun", "cached"])
 
 
 def text_of(lengths):
@@ -119,10 +119,12 @@ def test_first_chunks_are_scored_by_the_frozen_model(lora, settings):
         assert (ours[8:] != plain[8:]).all()
 
 
-def test_kept_keys_change_nothing_without_adapters_inside_the_context():
+def test_a_kv_cache_changes_nothing_without_adapters_inside_the_context():
     model, text, off = random_model(*LOOPED), text_of(LENGTHS), replace(LORA, lr=0, phases=0)
-    for rerun, kept in zip(*(by_document(model, text, replace(off, keep_keys=k)) for k in (False, True)), strict=True):
-        torch.testing.assert_close(rerun[:24], kept[:24], atol=1e-4, rtol=0)
+    for rerun, cached in zip(
+        *(by_document(model, text, replace(off, keep_keys=k)) for k in (False, True)), strict=True
+    ):
+        torch.testing.assert_close(rerun[:24], cached[:24], atol=1e-4, rtol=0)
 
 
 @both_variants
@@ -202,8 +204,9 @@ def _score_both():
 
 
 def test_three_ranks_match_one(tmp_path):
+    alone = _score_both()
     for together in on_ranks(3, _score_both, tmp_path):
-        torch.testing.assert_close(together, _score_both(), atol=2e-3, rtol=0)
+        torch.testing.assert_close(together, alone, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8])
@@ -255,7 +258,7 @@ def test_compiled_layers_match_eager_ones_in_four_graphs_for_all_shapes(monkeypa
         torch.testing.assert_close(
             Scorer(model, text, context, lora, replace(CPU, compile=True)).run(), eager, atol=2e-3, rtol=0
         )
-    assert counter.frame_count == 4  # layers on one lane and on two, the innermost skip and the others
+    assert counter.frame_count == 4  # layers on one residual stream and on two, the innermost skip and the others
 
 
 @pytest.mark.gpu

@@ -1,8 +1,5 @@
 """The order of a blend's work, which no blend controls: a batch is scored, and only then learned from."""
 
-import copy
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -60,11 +57,3 @@ class Blender:
         self.nats[self.done : self.done + len(nats)] = nats
         self.blend.update(self.memory, batch)
         self.done += len(nats)
-
-    def state_dict(self) -> dict[str, Any]:
-        """A snapshot to go on from, in this blender or in one whose text differs only after the targets done."""
-        return copy.deepcopy({"done": self.done, "memory": self.memory, "nats": self.nats[: self.done].clone()})
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.done, self.memory = state["done"], copy.deepcopy(state["memory"])
-        self.nats[: self.done] = state["nats"]
