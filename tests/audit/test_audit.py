@@ -270,6 +270,7 @@ def audit_an_honest_learner_and_a_cheat():
     return audit_scoring(made), audit_scoring(replace(made, ttt=__import__("cheats").Plugin("PeeksAtTheEnd")))
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_with_one(tmp_path):
     made = random_subject()
     alone = made.text.score(scorers.Seeded(made).run().numpy())

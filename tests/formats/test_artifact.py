@@ -50,6 +50,7 @@ def read_back(artifact, folder):
     coder=st.sampled_from(["zlib", "lzma", "brotli", "ans"]),
     recipe=st.sampled_from(["rtn_int6", "fp16_dynamics", "int6_int7embed_lqer"]),
 )
+@pytest.mark.slow
 def test_every_grid_and_coder_round_trips(tmp_path_factory, recipe, **settings):
     model = random_model("model.layers=M", "model.width=24", "model.mlp_expand=1.3")
     model.layers[0].mlp.up.weight.data[3] = 0
@@ -66,6 +67,7 @@ def test_every_grid_and_coder_round_trips(tmp_path_factory, recipe, **settings):
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_rules_give_tensors_and_row_ranges_their_grids(tmp_path):
     model, rule = random_model(), "+quant.rules.mine={tensors:'*.0.mlp.up',rows:[2,5],bits:3}"
     artifact = packer(model, "quant=fp16_dynamics", rule)(
@@ -82,6 +84,7 @@ def test_rules_give_tensors_and_row_ranges_their_grids(tmp_path):
 
 
 @pytest.mark.parametrize("group", [1, 32, 64, 1000])
+@pytest.mark.slow
 def test_lqer_groups_have_a_scale_each_and_round_trip(group, tmp_path):
     model = random_model("model.layers=A")
     artifact = packer(model, "quant=int6_int7embed_lqer", f"quant.lqer.group={group}", "quant.lqer.matrices=9")()
@@ -109,6 +112,7 @@ def erasures(model, artifact):
         ("quant=sdclip +quant.rules.mine={tensors:'*.up',bits:2}", 1, "quant.rules.mine.bits=2"),
     ],
 )
+@pytest.mark.slow
 def test_a_matrix_that_becomes_zeros_is_named_with_its_cause(overrides, gain, cause):
     model = random_model("model.layers=A")
     model.layers[0].mlp.up.weight.data *= gain
@@ -118,6 +122,7 @@ def test_a_matrix_that_becomes_zeros_is_named_with_its_cause(overrides, gain, ca
     assert cause in found["layers.0.mlp.up"]
 
 
+@pytest.mark.slow
 def test_zeros_from_pruning_and_from_dead_inputs_are_named():
     model = random_model("model.layers=A")
     pack = packer(
@@ -131,6 +136,7 @@ def test_zeros_from_pruning_and_from_dead_inputs_are_named():
     assert "quant.calibration" in erasures(model, packer(model, "quant=gptq_train")())["layers.0.mlp.down"]
 
 
+@pytest.mark.slow
 def test_a_matrix_that_the_budget_drowns_is_named():
     model = random_model("model.layers=A")
     artifact = packer(model, "quant=waterfill")(max_bytes=12_000)
@@ -140,12 +146,14 @@ def test_a_matrix_that_the_budget_drowns_is_named():
     assert found["embed"].endswith("because of quant.max_bytes")
 
 
+@pytest.mark.slow
 def test_a_rule_that_selects_nothing_is_an_error():
     with pytest.raises(UserError, match=r"quant\.rules\.typo selects nothing"):
         packer(random_model(), "+quant.rules.typo={tensors:embedding,bits:4}")
 
 
 @pytest.mark.parametrize(("recipe", "share"), [("int6_int8embed", 0.98), ("waterfill", 0.7), ("waterfill", 1.1)])
+@pytest.mark.slow
 def test_a_budget_is_met_within_a_thousandth(recipe, share):
     model = random_model("model.layers=MA")
     budget = int(share * len(packer(model, "quant=rtn_int6_int8embed")()))
@@ -155,6 +163,7 @@ def test_a_budget_is_met_within_a_thousandth(recipe, share):
 
 
 @pytest.mark.parametrize("recipe", ["int6_int8embed", "waterfill"])
+@pytest.mark.slow
 def test_an_impossible_budget_gives_the_smallest_size_which_can_be_met(recipe):
     pack = packer(random_model("model.layers=A"), f"quant={recipe}")
     with pytest.raises(UserError, match="smallest possible size is") as error:
@@ -163,6 +172,7 @@ def test_an_impossible_budget_gives_the_smallest_size_which_can_be_met(recipe):
     assert len(pack(max_bytes=smallest)) <= smallest
 
 
+@pytest.mark.slow
 def test_waterfill_copes_with_zero_matrices_and_outliers(tmp_path):
     model = LanguageModel(random_model().architecture)  # untrained: some matrices are 0, and so are others' gradients
     model.layers[0].mixer.out.weight.data[1, 2] = 500

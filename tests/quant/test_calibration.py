@@ -66,6 +66,7 @@ def _statistics(folder):
     return found
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_on_the_union(tmp_path):
     alone = _statistics(tmp_path)
     for together in on_ranks(2, partial(_statistics, tmp_path), tmp_path):

@@ -105,6 +105,7 @@ def test_trellis_codes_decode_to_the_points_that_were_chosen(device, shape):
         assert np.abs(points_along_diagonals(matrix) - weight).max() <= 2
 
 
+@pytest.mark.slow
 def test_feedback_leaves_only_each_weights_own_rounding_error():
     weight, outputs, inputs = 30 * torch.randn(60, 50), correlated(60), correlated(50)
     rows, columns = factorise(outputs, 1e-3), factorise(inputs, 1e-3)

@@ -64,6 +64,7 @@ def places(model, *chosen):
     return [[place for group in block.groups for place in group.places] for block in blocks]
 
 
+@pytest.mark.slow
 def test_the_published_model_has_five_adapters_a_visit_and_one_for_the_head():
     assert list(map(len, places("recurrent11"))) == [5] * 17 + [1]
 
@@ -79,6 +80,7 @@ def test_documents_run_longest_first_in_chunks_with_their_context():
     assert [chunk[0][1:4] for chunk in chunks[2:7:2]] == [(20, 36, 44), (36, 52, 60), (46, 68, 70)]
 
 
+@pytest.mark.slow
 def test_one_document_follows_the_specification():
     """With the adapters merged into the weights, as far as they can be, and written out where not."""
     model, text = random_model(*LOOPED, "model.layers=A", "model.loop=null", "model.lanes_from=null"), text_of([20])
@@ -111,6 +113,7 @@ def test_one_document_follows_the_specification():
 
 @both_variants
 @pytest.mark.parametrize("settings", [LOOPED, ()], ids=["looped", "hybrid"])
+@pytest.mark.slow
 def test_first_chunks_are_scored_by_the_frozen_model(lora, settings):
     model, text = random_model(*settings), text_of(LENGTHS)
     adapted, frozen = (by_document(model, text, replace(lora, lr=lr, phases=0)) for lr in (0.01, 0))
@@ -119,6 +122,7 @@ def test_first_chunks_are_scored_by_the_frozen_model(lora, settings):
         assert (ours[8:] != plain[8:]).all()
 
 
+@pytest.mark.slow
 def test_a_kv_cache_changes_nothing_without_adapters_inside_the_context():
     model, text, off = random_model(*LOOPED), text_of(LENGTHS), replace(LORA, lr=0, phases=0)
     for rerun, cached in zip(
@@ -128,6 +132,7 @@ def test_a_kv_cache_changes_nothing_without_adapters_inside_the_context():
 
 
 @both_variants
+@pytest.mark.slow
 def test_only_the_warm_start_links_documents(lora):
     model, text = random_model(*LOOPED), text_of(LENGTHS)
     changed = copy.deepcopy(text)
@@ -147,6 +152,7 @@ def test_a_row_that_has_ended_still_decays():
 
 @pytest.mark.parametrize("settings", [LOOPED, ()], ids=["looped", "hybrid"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_replaying_at_fixed_shapes_changes_nothing(device, settings):
     """On a CPU the shapes are fixed, but there are no graphs."""
     model, text = random_model(*settings), text_of([*LENGTHS, *range(5, 20)])
@@ -172,6 +178,7 @@ def test_replay_hands_on_a_bfloat16_state(settings):
 
 
 @pytest.mark.parametrize(("size", "starts"), [(None, [0]), (12, [0, 12])])
+@pytest.mark.slow
 def test_the_global_phase_is_clipped_sgd_on_the_shortest_scored_documents(size, starts):
     model, text = random_model(*LOOPED), text_of(LENGTHS)
     scorer = Scorer(model, text, CONTEXT, replace(LORA, prefix=2, global_lr=0.1, global_row=size), CPU)
@@ -189,6 +196,7 @@ def test_the_global_phase_is_clipped_sgd_on_the_shortest_scored_documents(size, 
 
 
 @both_variants
+@pytest.mark.slow
 def test_a_saved_state_replays_exactly(lora):
     scorer = Scorer(random_model(*LOOPED), text_of(LENGTHS), CONTEXT, lora, CPU)
     for _ in range(9):
@@ -203,6 +211,7 @@ def _score_both():
     return [Scorer(model, text, CONTEXT, replace(LORA, keep_keys=keep, queues=4), CPU).run() for keep in (False, True)]
 
 
+@pytest.mark.slow
 def test_three_ranks_match_one(tmp_path):
     alone = _score_both()
     for together in on_ranks(3, _score_both, tmp_path):
@@ -249,6 +258,7 @@ def test_the_context_may_exceed_the_training_segment(lora):
     assert torch.isclose(cut, whole, atol=1e-4, rtol=0).tolist() == [True] * 24 + [False] * 16
 
 
+@pytest.mark.slow
 def test_compiled_layers_match_eager_ones_in_four_graphs_for_all_shapes(monkeypatch):
     counter = CompileCounterWithBackend("eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
