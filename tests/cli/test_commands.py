@@ -138,7 +138,7 @@ def test_diverged_training_at_test_time_is_reported_as_such(trained, tmp_path):
         ("model.mixers.A.heads=6", "width=32 must be a multiple"),
         ("model.layers=MXA", "may only use M, A"),
         ("train.batch_tokens=100", "not a multiple of train.window"),
-        ("quant.bits=9", "bits must be 2 or"),
+        ("quant.bits=9", "bits must be 2, 3, .* 8 or 16, not 9"),
         ("quant.max_bytes=200", "cannot be met"),
         ("ttt.frozen_layers=9", "the model has 3"),
         ("data.val=nowhere/*.txt", "matches no file"),
