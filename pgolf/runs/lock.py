@@ -19,6 +19,6 @@ def locked(folder: Path) -> Iterator[None]:
             stack.enter_context(FileLock(folder / LOCK, timeout=0))
         except Timeout:
             raise UserError(f"another process is running in {folder}; wait for it, or choose another out=") from None
-        except NotImplementedError:
+        except (NotImplementedError, OSError):
             pass  # some network file systems have no locks
         yield
