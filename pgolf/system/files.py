@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pgolf.settings import stable_repr
+
 
 def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "pgolf"
@@ -58,7 +60,7 @@ def fingerprint(*parts: object) -> str:
                 while block := file.read(1 << 20):
                     inner.update(block)
         else:
-            inner = hashlib.sha256(part if isinstance(part, bytes | memoryview) else repr(part).encode())
+            inner = hashlib.sha256(part if isinstance(part, bytes | memoryview) else stable_repr(part).encode())
         digest.update(inner.digest())
     return digest.hexdigest()[:32]
 
