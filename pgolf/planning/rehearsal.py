@@ -15,13 +15,14 @@ from pgolf.model.architecture import Architecture
 from pgolf.model.language_model import LanguageModel
 from pgolf.pipeline.config import Config
 from pgolf.planning import fineweb_like, shares, timing, verdicts
-from pgolf.planning.plan import Plan
+from pgolf.planning.plan import Cost, Plan
 from pgolf.planning.sizing import report_text
 from pgolf.training.schedule import Schedule
 from pgolf.ttt import lora_clock
 from pgolf.ttt.lora import PhasedLora
 
 _TRAINING_TOKENS = 1 << 24  # read over and over
+_SCORING_STAGES = "blend", "scoring", "ttt"
 
 
 def rehearse(plan: Plan, config: Config, architecture: Architecture) -> None:
@@ -60,7 +61,7 @@ class _Rehearsal:
 
         device, targets = self.runtime.device_name, len(self.text.target_bytes)
         finding = f"one rank of {plan.ranks} on this {device}; {targets:,} made-up targets in {documents:,} documents"
-        plan.report("Measuring", finding, device=device, val_targets=targets, stages={})
+        plan.report("Measuring", finding, device=device, val_targets=targets)
         ring = f"a ring at {timing.BYTES_A_SECOND / 1e9:g} GB/s and {1000 * timing.LATENCY:g} ms a message"
         assumed = f"assumed, not measured: {ring}, with no work done meanwhile" if plan.ranks > 1 else "none"
         plan.report("Communication", assumed, communication=assumed)
@@ -85,7 +86,7 @@ class _Rehearsal:
             finding += f"; {loop_off:.1f} with the layer loop off, {loop_on:.1f} with it on"
         parts = {"loop_off_ms": loop_off, "loop_on_ms": loop_on, "communication_ms": communication}
         plan.report("A step", finding, step_ms=1000 * mean, steps=steps, **parts)
-        self._report("training", shares.Share(steps * mean, measured.warmup), f" for {steps:,} steps")
+        self._report("training", Cost(steps * mean, measured.warmup), f" for {steps:,} steps")
         if steps != schedule.steps:
             report_text(plan, schedule, steps)
 
@@ -93,51 +94,45 @@ class _Rehearsal:
         quant = self.config.quant
         if quant and quant.calibration:
             with self._memory_for("calibration"):
-                share = shares.calibration(self.model, tokens, quant, self.runtime, self.plan.ranks)
-            self._report("calibration", share)
+                cost = shares.calibration(self.model, tokens, quant, self.runtime, self.plan.ranks)
+            self._report("calibration", cost)
 
     def blend(self) -> Tensor | None:
         if not self.config.blend:
             return None
         with self._memory_for("blend"):
-            share, hints = shares.blending(self.config.blend, self.text, self.vocab_size, self.runtime)
-        self._report_score("blend", share)
+            cost, hints = shares.blending(self.config.blend, self.text, self.vocab_size, self.runtime)
+        self._report("blend", cost)
         return hints
 
     def score(self, hints: Tensor | None) -> None:
         """A run with TTT scores without it first. That is on no clock, but must fit in memory."""
         ttt, ranks = self.config.ttt, self.plan.ranks
         with self._memory_for("scoring"):
-            share = shares.scoring(self.model, self.text, self.context, None, self.runtime, hints, ranks)
-        self._report_score("scoring", share, " without TTT, for comparison and on no clock" if ttt else "")
+            cost = shares.scoring(self.model, self.text, self.context, None, self.runtime, hints, ranks)
+        self._report("scoring", cost, " without TTT, for comparison and on no clock" if ttt else "")
         if isinstance(ttt, PhasedLora):
             self._score_with_lora(ttt, hints)
         elif ttt:
             with self._memory_for("ttt"):
-                share = shares.scoring(self.model, self.text, self.context, ttt, self.runtime, hints, ranks)
-            self._report_score("ttt", share)
+                cost = shares.scoring(self.model, self.text, self.context, ttt, self.runtime, hints, ranks)
+            self._report("ttt", cost)
 
     def _score_with_lora(self, ttt: PhasedLora, hints: Tensor | None) -> None:
         with self._memory_for("ttt"):
             lora = lora_clock.project(ttt, self.model, self.text, self.context, self.runtime, self.plan.ranks, hints)
-        self.plan.figures |= {"lora_seconds": lora.seconds, "global_seconds": lora.global_seconds}
+        self.plan.figures.lora_seconds, self.plan.figures.global_seconds = lora.seconds, lora.global_seconds
         detail = f", of which {lora.seconds:.1f} for LoRA and {lora.global_seconds:.1f} for the global phase"
-        self._report_score("ttt", shares.Share(lora.seconds + lora.global_seconds, lora.warmup_seconds), detail)
+        self._report("ttt", Cost(lora.seconds + lora.global_seconds, lora.warmup_seconds), detail)
 
     @contextmanager
     def _memory_for(self, stage: str) -> Iterator[None]:
         with timing.fresh_memory(stage, verdicts.memory_fix(stage, self.config, self.plan.ranks), self.runtime):
             yield
 
-    def _report_score(self, stage: str, share: shares.Share, detail: str = "") -> None:
-        self._report(stage, share._replace(seconds=share.seconds + self.totalling), detail)
-
-    def _report(self, stage: str, share: shares.Share, detail: str = "") -> None:
+    def _report(self, stage: str, cost: Cost, detail: str = "") -> None:
+        seconds = cost.seconds + (self.totalling if stage in _SCORING_STAGES else 0)
         peak = timing.peak_gib(self.runtime)
-        self.plan.figures["stages"][stage] = {
-            "seconds": share.seconds,
-            "warmup_seconds": share.warmup,
-            "peak_gib": peak,
-        }
-        warmup = f"; {share.warmup:.0f} s of compiling, off the clock" if share.warmup >= 1 else ""
-        self.plan.report(f"  {stage}", f"{share.seconds:.1f} s{detail}; {peak:.1f} GiB{warmup}")
+        self.plan.figures.stages[stage] = Cost(seconds, cost.warmup_seconds, peak)
+        warmup = f"; {cost.warmup_seconds:.0f} s of compiling, off the clock" if cost.warmup_seconds >= 1 else ""
+        self.plan.report(f"  {stage}", f"{seconds:.1f} s{detail}; {peak:.1f} GiB{warmup}")

@@ -15,6 +15,7 @@ from pgolf.data.batches import batches
 from pgolf.data.shards import TokenStream
 from pgolf.model.language_model import LanguageModel
 from pgolf.pipeline.config import Config
+from pgolf.planning.plan import Cost
 from pgolf.planning.sizing import rank_rows
 from pgolf.planning.timing import all_reduce_seconds, sample, timed
 from pgolf.quant.calibration import Statistics
@@ -40,11 +41,6 @@ class Steps(NamedTuple):
     loop_on: float  # the same, in a model that has no layer loop
     communication: float  # included in both
     warmup: float
-
-
-class Share(NamedTuple):
-    seconds: float
-    warmup: float = 0.0  # compiling on random tokens, which is on no clock
 
 
 def training(model: LanguageModel, tokens: TokenStream, config: Config, ranks: int) -> Steps:
@@ -74,7 +70,7 @@ def training(model: LanguageModel, tokens: TokenStream, config: Config, ranks: i
     return Steps(first, second, communication, warmup)
 
 
-def calibration(model: LanguageModel, tokens: TokenStream, quant: Quantizer, runtime: Runtime, ranks: int) -> Share:
+def calibration(model: LanguageModel, tokens: TokenStream, quant: Quantizer, runtime: Runtime, ranks: int) -> Cost:
     """The first pass loads kernels, and counts all the same, as it does in a run."""
     assert quant.calibration
     share = math.ceil(quant.calibration.sequences / ranks)
@@ -87,7 +83,7 @@ def calibration(model: LanguageModel, tokens: TokenStream, quant: Quantizer, run
     statistics, seconds = timed(measure, runtime)
     if sampled < share:
         seconds += timed(measure, runtime)[1] * (share - sampled) / sampled
-    return Share(seconds + sum(all_reduce_seconds(total.nbytes, ranks) for total in statistics.values()))
+    return Cost(seconds + sum(all_reduce_seconds(total.nbytes, ranks) for total in statistics.values()))
 
 
 def scoring(
@@ -98,7 +94,7 @@ def scoring(
     runtime: Runtime,
     hints: Tensor | None,
     ranks: int,
-) -> Share:
+) -> Cost:
     """What the first chunks spend on compiling counts once, as it does in a run."""
     scorer, starting = timed(lambda: Scorer(model, text, context, ttt, runtime, hints), runtime)
     _, warmup = timed(scorer.warm_up, runtime)
@@ -107,14 +103,14 @@ def scoring(
     remembers = scorer.learner.remembers
     chunks = scorer.chunks
     chunks[:] = busiest_shares(chunks, ranks, merged=1 if remembers else ranks)
-    overhead = starting + closing_seconds + remembers * len(chunks) * _gradient_exchange(model, ranks)
+    communication = len(chunks) * _gradient_exchange(model, ranks) if remembers else 0.0
 
     cold = min(_COLD_CHUNKS, len(chunks))
     _, cold_seconds = timed(lambda: [scorer.step() for _ in range(cold)], runtime)
     warm, warm_seconds = sample(scorer.step, runtime, len(chunks) - cold)
     if warm:
         warm_seconds *= _positions(chunks[cold:]) / _positions(chunks[cold : cold + warm])
-    return Share(overhead + cold_seconds + warm_seconds, warmup)
+    return Cost(starting + closing_seconds + communication + cold_seconds + warm_seconds, warmup)
 
 
 def busiest_shares(chunks: list[list[Window]], ranks: int, merged: int) -> list[list[Window]]:
@@ -128,7 +124,7 @@ def busiest_shares(chunks: list[list[Window]], ranks: int, merged: int) -> list[
     return shares
 
 
-def blending(blend: Blend, text: Validation, vocab_size: int, runtime: Runtime) -> tuple[Share, Tensor | None]:
+def blending(blend: Blend, text: Validation, vocab_size: int, runtime: Runtime) -> tuple[Cost, Tensor | None]:
     """Every rank blends the whole text. Also returns the blend's hints, if any, for the scorer to carry."""
     targets = len(text.target_bytes)
     sampled = targets if runtime.cuda else min(targets, _BLEND_TARGETS_ON_CPU)
@@ -142,7 +138,7 @@ def blending(blend: Blend, text: Validation, vocab_size: int, runtime: Runtime) 
 
     hints, seconds = timed(run, runtime)
     padded = None if hints is None else torch.cat([hints.cpu(), torch.full([targets - sampled], -1)])
-    return Share(seconds * targets / sampled), padded
+    return Cost(seconds * targets / sampled), padded
 
 
 def totalling(text: Validation, runtime: Runtime) -> float:

@@ -21,7 +21,7 @@ def size_up(plan: Plan, config: Config, model: LanguageModel, available: int | N
     plan.report("Parameters", f"{parameters:,}, with a vocabulary of {vocabulary:,}", parameters=parameters)
     _size_artifact(plan, config.quant, parameters)
     _size_step(plan, config.train)
-    plan.figures["available_tokens"] = available
+    plan.figures.available_tokens = available
     report_text(plan, config.train, config.train.steps)
     plan.report("Training clock", _clock_by_settings(config))
 
@@ -32,12 +32,12 @@ def rank_rows(schedule: Schedule, ranks: int) -> int:
 
 
 def report_text(plan: Plan, schedule: Schedule, steps: int | None) -> None:
-    available = plan.figures["available_tokens"]
+    available = plan.figures.available_tokens
     if steps is None:
         finding = f"{1000 * schedule.batch_tokens:,} tokens for every 1,000 steps"
         if available:
             finding += f"; the text has {available:,}, and repeats after {available // schedule.batch_tokens:,} steps"
-        return plan.report("Training text", finding, training_tokens=None, epochs=None)
+        return plan.report("Training text", finding)
     needed = steps * schedule.batch_tokens
     epochs = needed / available if available else None
     finding = f"{needed:,} tokens for {steps:,} steps"
@@ -52,21 +52,21 @@ def calibrates_on_the_clock(config: Config) -> bool:
 
 def _size_artifact(plan: Plan, quant: Quantizer | None, parameters: int) -> None:
     budget = min(CAP, quant.max_bytes) if quant and quant.max_bytes else CAP
-    bits = 8 * budget / parameters
-    finding = f"{8 * CAP / parameters:.2f} bits a weight under the cap of {CAP:,} bytes"
+    bits, bits_under_cap = 8 * budget / parameters, 8 * CAP / parameters
+    finding = f"{bits_under_cap:.2f} bits a weight under the cap of {CAP:,} bytes"
     if budget < CAP:
         finding += f", and {bits:.2f} under quant.max_bytes={budget}"
     if quant is None:
         finding += "; quant=none packs nothing"
-    plan.report("Size", finding, bits_per_weight=8 * CAP / parameters, budget_bytes=budget)
+    plan.report("Size", finding, bits_per_weight=bits_under_cap, budget_bytes=budget)
 
     shortage = f"{parameters:,} parameters cannot fit {budget:,} bytes: that is {bits:.2f} bits a weight"
     if bits < _FEWEST_BITS:
-        fix = "lower model.width or model.layers" if 8 * CAP / parameters < _FEWEST_BITS else "raise quant.max_bytes"
+        fix = "lower model.width or model.layers" if bits_under_cap < _FEWEST_BITS else "raise quant.max_bytes"
         plan.problems.append(f"{shortage}, and no quantizer goes under {_FEWEST_BITS:g}; {fix}")
     elif isinstance(quant, Recipe):
         coarsest = min([quant.bits, *(rule["bits"] for rule in quant.rules.values() if rule.get("bits"))])
-        if 8 * CAP / parameters < _BEST_COMPRESSION * coarsest:
+        if bits_under_cap < _BEST_COMPRESSION * coarsest:
             fix = "use quant=waterfill, or lower quant.bits or model.width"
             plan.problems.append(f"{shortage}, and grids of {coarsest} bits do not compress so far; {fix}")
 

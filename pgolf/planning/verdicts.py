@@ -36,9 +36,8 @@ def judge_evaluation(plan: Plan, config: Config) -> None:
 
 
 def judge_memory(plan: Plan, config: Config) -> None:
-    peaks = {stage: figures["peak_gib"] for stage, figures in plan.figures["stages"].items()}
-    stage = max(peaks, key=peaks.__getitem__)
-    peak, runtime = peaks[stage], config.runtime
+    stage, cost = max(plan.figures.stages.items(), key=lambda item: item[1].peak_gib)
+    peak, runtime = cost.peak_gib, config.runtime
     if not runtime.cuda:
         return plan.report("Memory", f"{peak:.1f} GiB a rank", peak_gib=peak)
     total = torch.cuda.get_device_properties(runtime.torch_device).total_memory / GIB
@@ -78,5 +77,5 @@ def _faster_evaluation(plan: Plan, config: Config, seconds: float) -> list[str]:
 
 
 def _seconds(plan: Plan, stage: str) -> float:
-    stages = plan.figures["stages"]
-    return stages[stage]["seconds"] if stage in stages else 0.0
+    stages = plan.figures.stages
+    return stages[stage].seconds if stage in stages else 0.0

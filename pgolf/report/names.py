@@ -26,10 +26,7 @@ def name_runs(runs: Sequence[Run], ignoring: str | None = None) -> list[str]:
             if len(label) <= _MOST_KEYS:
                 names[index] = " ".join([name, *label.values()]).strip()
     folders = _without_common_folder([run.folder.resolve().as_posix() for run in runs])
-    return [
-        printable(folder if not name else f"{name} ({folder})" if names.count(name) > 1 else name)
-        for name, folder in zip(names, folders, strict=True)
-    ]
+    return [printable(_distinct(name, folder, names)) for name, folder in zip(names, folders, strict=True)]
 
 
 def group_runs(runs: Sequence[Run], varying: str) -> dict[str, list[Run]]:
@@ -45,6 +42,12 @@ def group_runs(runs: Sequence[Run], varying: str) -> dict[str, list[Run]]:
 def printable(text: str) -> str:
     """A line break would end a table's row, and an escape character would command the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _distinct(name: str, folder: str, names: list[str]) -> str:
+    if not name:
+        return folder
+    return f"{name} ({folder})" if names.count(name) > 1 else name
 
 
 def _was_chosen(key: str, run: Run, runs: Sequence[Run]) -> bool:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import matplotlib
+import textalloc
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -14,11 +15,11 @@ from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
 from pgolf.report.comparison import Comparison, Row
-from pgolf.report.labels import label_points
 from pgolf.report.names import group_runs, printable
+from pgolf.rules import CAP
 from pgolf.runs.reading import Run
 
-CAP_MB = 16  # pgolf.formats.artifact has the cap too, but importing that takes PyTorch
+_CAP_MB = CAP / 1e6
 _WIDTH = 10  # inches
 _LINEAR_MBPB = 1  # gaps are plotted linearly up to here, which admits negative ones, and logarithmically beyond
 _COLOURS = "#1f6fb4", "#d9541e", "#2a9356", "#8a5bb8", "#b8860b", "#17a2b0", "#c2408f", "#666666"
@@ -34,6 +35,8 @@ _STYLE: Any = {
     "svg.hashsalt": "pgolf",  # the same runs give the same file
     "text.parse_math": False,  # a name may hold dollar signs
 }
+_LEADERS = {"c": "0.5", "linewidth": 0.6, "linestyle": "-"}  # from a label to its point
+_LABELS = {"textsize": 8.5, "max_distance": 0.3, "avoid_label_lines_overlap": True, "plot_kwargs": _LEADERS}
 
 
 def render(plot: Callable[[Comparison], Figure], comparison: Comparison, form: str) -> bytes:
@@ -61,7 +64,7 @@ def gap_against_size(comparison: Comparison) -> Figure:
     axes = figure.subplots()
     points = {row.run: point for row in comparison.rows if (point := _size_and_gap(row))}
     names = _names(comparison)
-    labels = []
+    labelled = []
     lines: dict[str, Line2D] = {}
     for name, runs in group_runs(list(points), "quant.max_bytes").items():
         series = sorted(points[run] for run in runs)
@@ -70,19 +73,24 @@ def gap_against_size(comparison: Comparison) -> Figure:
             [lines[_label(name)]] = axes.plot(*zip(*series, strict=True), "s-", color=colour, markersize=5)
         else:
             axes.plot(*series[0], "o", color=_COLOURS[0], markeredgecolor="white", markersize=7, zorder=3)
-            labels.append((_label(names[runs[0]]), series[0]))
+            labelled.append((*series[0], _label(names[runs[0]])))
+    budgets = list(lines.values())
     sizes, gaps = zip(*points.values(), strict=True)
     axes.set(xlabel="artifact, MB", ylabel=_axis_title("quantization gap, mBPB", comparison))
     _scale_gaps(axes, gaps)
     axes.axhline(0, color="0.6", linewidth=0.8)
-    if max(sizes) > 0.8 * CAP_MB:  # further off, the line would squeeze the points into a corner
-        lines[f"the cap, {CAP_MB} MB"] = axes.axvline(CAP_MB, color="0.4", linestyle="--", linewidth=0.9)
+    if max(sizes) > 0.8 * _CAP_MB:  # further off, the line would squeeze the points into a corner
+        lines[f"the cap, {_CAP_MB:g} MB"] = axes.axvline(_CAP_MB, color="0.4", linestyle="--", linewidth=0.9)
     axes.margins(0.1, 0.08)
     if lines:
         figure.legend(list(lines.values()), list(lines), loc="outside upper center", ncols=min(3, len(lines)))
-    figure.draw_without_rendering()
+    figure.draw_without_rendering()  # labels are placed in pixels, so the layout must be final
     figure.set_layout_engine("none")
-    label_points(axes, labels)
+    axes.set_autoscale_on(False)
+    if labelled:
+        x_lines, y_lines = [line.get_xdata() for line in budgets], [line.get_ydata() for line in budgets]
+        obstacles = {"x_scatter": sizes, "y_scatter": gaps, "x_lines": x_lines, "y_lines": y_lines}
+        textalloc.allocate(axes, *zip(*labelled, strict=True), **obstacles, **_LABELS)
     return figure
 
 
@@ -128,9 +136,8 @@ def curves(comparison: Comparison) -> Figure:
     later = [loss for curve in trained.values() for loss in curve[1:, 2]]
     if len(later) > 4 * len(trained) and (spread := max(later) - min(later)):
         by_step.set_ylim(min(later) - 0.05 * spread, max(later) + 0.15 * spread)
-    figure.legend(
-        by_step.lines, [_shortened(name) for name in trained], loc="outside lower center", ncols=2, fontsize=9
-    )
+    names = [_shortened(name) for name in trained]
+    figure.legend(by_step.lines, names, loc="outside lower center", ncols=2, fontsize=9)
     return figure
 
 

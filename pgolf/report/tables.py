@@ -36,7 +36,7 @@ def preface(comparisons: Sequence[Comparison]) -> list[str]:
 
 
 def tables(comparison: Comparison) -> list[Table]:
-    return [_runs(comparison), *([_seeds(comparison)] if comparison.seeds else [])]
+    return [_runs(comparison), _seeds(comparison)] if comparison.seeds else [_runs(comparison)]
 
 
 def _runs(comparison: Comparison) -> Table:
@@ -71,16 +71,14 @@ def _runs(comparison: Comparison) -> Table:
 
 def _seeds(comparison: Comparison) -> Table:
     def cells(seeds: Seeds) -> dict[str, str]:
-        p_value = seeds.p_value
-        verdict = "untested" if p_value is None else "yes" if p_value < RECORD_P else "no"
         return {
             "arm": seeds.name,
             "seeds": str(seeds.scored) if seeds.scored == seeds.tried else f"{seeds.scored} of {seeds.tried}",
             "mean bpb": f"{seeds.mean_bpb:.5f}",
             "deviation": _number(seeds.deviation_bpb, ".5f"),
             "win, nats": _number(seeds.win_nats, "+.5f"),
-            "p": _number(p_value, ".2g"),
-            "significant": "" if not rivals else "baseline" if seeds.win_nats is None else verdict,
+            "p": _number(seeds.p_value, ".2g"),
+            "significant": _significance(seeds) if rivals else "",
             "marks": ", ".join(seeds.marks),
         }
 
@@ -88,6 +86,12 @@ def _seeds(comparison: Comparison) -> Table:
     rule = f"significant: beats the baseline by {RECORD_NATS} nats per target at p < {RECORD_P}, in a one-sided t-test."
     title = "Over seeds" + (" (partial)" if comparison.partial else "")
     return _table(title, [cells(seeds) for seeds in comparison.seeds], [rule if rivals else ""])
+
+
+def _significance(seeds: Seeds) -> str:
+    if seeds.p_value is None:
+        return "baseline" if seeds.win_nats is None else "untested"
+    return "yes" if seeds.p_value < RECORD_P else "no"
 
 
 def _table(title: str, rows: list[dict[str, str]], notes: list[str]) -> Table:

@@ -14,12 +14,10 @@ from pgolf.report.comparison import Comparison, Row
 from pgolf.report.names import printable
 from pgolf.report.tables import Table, preface, tables
 from pgolf.report.uncertainty import Difference
+from pgolf.runs.markdown import escaped, markdown_table
 
 _UNLIMITED = 10_000  # columns
 _NARROWEST_TEXT = 28  # columns to which names and marks may be folded: room for one key=value
-
-# An underscore between letters or digits is no emphasis, and most names have one.
-_MARKDOWN_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+]")
 
 
 def show(comparisons: Sequence[Comparison]) -> None:
@@ -48,26 +46,18 @@ def _grid(table: Table) -> rich.table.Table:
 def _least_width(table: Table) -> int:
     """In less, rich would cut digits off. It is better that the terminal wraps the lines."""
     widths = (max(map(len, column)) for column in zip(table.headings, *table.rows, strict=True))
-    return sum(
-        2 + (w if numeric else min(w, _NARROWEST_TEXT)) for w, numeric in zip(widths, table.numeric, strict=True)
-    )
-
-
-def escaped(text: str) -> str:
-    return _MARKDOWN_MARKUP.sub(r"\\\g<0>", text)
+    limits = (_UNLIMITED if numeric else _NARROWEST_TEXT for numeric in table.numeric)
+    return sum(2 + min(width, limit) for width, limit in zip(widths, limits, strict=True))
 
 
 def as_markdown(comparisons: Sequence[Comparison]) -> str:
     blocks = preface(comparisons)
     for comparison in comparisons:
         for table in tables(comparison):
-            rule = ["--:" if numeric else ":--" for numeric in table.numeric]
-            body = [
-                [cell if numeric else escaped(cell) for cell, numeric in zip(row, table.numeric, strict=True)]
-                for row in table.rows
-            ]
-            lines = [f"| {' | '.join(cells)} |" for cells in (map(escaped, table.headings), rule, *body)]
-            blocks += [f"### {escaped(table.title)}", "\n".join(lines), *map(escaped, table.notes)]
+            text_columns = {index for index, numeric in enumerate(table.numeric) if not numeric}
+            rows = [[escaped(cell) if n in text_columns else cell for n, cell in enumerate(row)] for row in table.rows]
+            grid = markdown_table([escaped(heading) for heading in table.headings], rows, text_columns)
+            blocks += [f"### {escaped(table.title)}", grid, *map(escaped, table.notes)]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -94,8 +84,8 @@ def _record(row: Row, stages: list[str]) -> dict[str, Any]:
         "val_fingerprint": run.result.val_fingerprint,
         "partial": run.result.partial,
         **{f"{stage}_bpb": run.scores.get(stage) for stage in stages},
-        "val_bpb": final and final.val_bpb,
-        "val_loss": final and final.val_loss,
+        "val_bpb": final.val_bpb if final else None,
+        "val_loss": final.val_loss if final else None,
         **_difference("gap", row.gap),
         "artifact_bytes": run.result.artifact_bytes,
         "baseline": row.is_baseline,
@@ -107,7 +97,8 @@ def _record(row: Row, stages: list[str]) -> dict[str, Any]:
 
 
 def _difference(name: str, difference: Difference | None) -> dict[str, Any]:
-    return {f"{name}_mbpb": difference and difference.mbpb, f"{name}_margin_mbpb": difference and difference.margin}
+    mbpb, margin = (difference.mbpb, difference.margin) if difference else (None, None)
+    return {f"{name}_mbpb": mbpb, f"{name}_margin_mbpb": margin}
 
 
 def _no_formula(cell: Any) -> Any:

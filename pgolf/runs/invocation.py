@@ -7,9 +7,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pgolf.runs.layout import ORIGIN, reading
+from pgolf.runs.layout import ORIGIN, reading, write_json
 from pgolf.settings import Settings
-from pgolf.system.files import write_atomically
 
 LAUNCH_ONLY = "resume", "parallel"  # keys that say how a run is started, and are no part of it
 
@@ -23,7 +22,7 @@ class Invocation(Settings):
     overrides: list[str] = field(default_factory=list)  # as they were typed, for `resume=`
 
     def save(self, folder: Path) -> None:
-        write_atomically(folder / ORIGIN, json.dumps(asdict(self), indent=2).encode() + b"\n")
+        write_json(folder / ORIGIN, asdict(self))
 
     @contextmanager
     def recording(self, folder: Path) -> Iterator[None]:

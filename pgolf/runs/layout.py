@@ -1,6 +1,7 @@
 """The files of a run folder that hold its results, and how they are read back."""
 
 import csv
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import yaml
 
 from pgolf.errors import UserError, require
 from pgolf.legacy import with_current_targets
+from pgolf.system.files import write_atomically
 
 RESULT, CURVES, DOCUMENTS, TENSORS = "result.json", "curves.jsonl", "documents.csv", "tensors.csv"
 POSITIONS, CONFIG, ORIGIN, LOG = "positions.csv", "config.yaml", "origin.json", "run.log"
@@ -33,6 +35,10 @@ def reading(path: Path) -> Iterator[str]:
         raise UserError(f"{path} cannot be read: it lacks {error}") from None
     except (UserError, ValueError, TypeError, RecursionError, csv.Error, yaml.YAMLError) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pgolf.runs.invocation import Invocation
-from pgolf.runs.layout import reading
+from pgolf.runs.layout import reading, write_json
 from pgolf.runs.result import Result
 from pgolf.settings import Settings
-from pgolf.system.files import write_atomically
 from pgolf.system.progress import log
 
 _DESTINATION = "wandb/destination.json"  # in a run folder: the settings that it was logged with, its group filled in
@@ -47,7 +46,8 @@ class Wandb(Settings):
 
     @contextmanager
     def open(self, folder: Path, command: str, config: dict[str, Any], sweep: Path | None) -> Iterator["WandbLogger"]:
-        logger, settings = WandbLogger(), replace(self, group=self.group or (sweep.name if sweep else None))
+        settings = replace(self, group=sweep.name) if sweep and not self.group else self
+        logger = WandbLogger()
         logger.guarded(lambda: logger.start(settings, folder, command, config))
         exit_code = 1
         try:
@@ -68,7 +68,7 @@ class WandbLogger(Logger):
         mode: Any = os.environ.get("WANDB_MODE") if settings.mode == "auto" else settings.mode
         if not mode:
             mode = "online" if wandb.login(prompt=False, verify=False) else "offline"
-        if mode == "online" and not wandb.login(prompt=False, verify=False):  # init would ask for a key
+        elif mode == "online" and not wandb.login(prompt=False, verify=False):  # init would ask for a key
             log.warning("W&B: not logged in, so logging offline; run `wandb login`")
             mode = "offline"
         self.run = wandb.init(
@@ -83,7 +83,7 @@ class WandbLogger(Logger):
             mode=mode,
             settings=wandb.Settings(silent=True, console="off"),
         )
-        write_atomically(folder / _DESTINATION, json.dumps(asdict(settings), indent=2).encode() + b"\n")
+        write_json(folder / _DESTINATION, asdict(settings))
         log.info(f"W&B: {self.run.url if mode == 'online' else mode}")
 
     def curve(self, point: dict[str, float]) -> None:
@@ -102,8 +102,8 @@ class WandbLogger(Logger):
         if self.run and rows:
             import wandb
 
-            columns, cells = list(rows[0]), [list(row.values()) for row in rows]
-            self.guarded(lambda: self.run.log({name: wandb.Table([*columns], cells)}))
+            cells = [list(row.values()) for row in rows]
+            self.guarded(lambda: self.run.log({name: wandb.Table([*rows[0]], cells)}))
 
     def guarded(self, action: Callable[[], object]) -> None:
         try:

@@ -1,6 +1,14 @@
-"""Markdown tables that also read well on a terminal."""
+"""Markdown that also reads well on a terminal."""
 
+import re
 from collections.abc import Container, Iterable, Sequence
+
+# An underscore between letters or digits is no emphasis, and most names have one.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+]")
+
+
+def escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", text)
 
 
 def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: Container[int] = ()) -> str:

@@ -39,7 +39,8 @@ class Run:
     def final(self) -> Stage | None:
         """The stage that the run is ranked by. A run that stopped early has none: its last would be the float model."""
         stages = self.result.stages
-        return stages[-1] if stages and self.result.finished and stages[-1].val_bpb is not None else None
+        has_score = stages and stages[-1].val_bpb is not None
+        return stages[-1] if has_score and self.result.finished else None
 
     @property
     def marks(self) -> list[str]:
@@ -79,7 +80,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
         require(inside, f"{folder} holds no run: there is no {RESULT} in it or under it")
         for run_folder in inside:
             found.setdefault(run_folder.resolve(), run_folder)
-    return [_read_run(folder) for folder in found.values()]
+    return [read_run(folder) for folder in found.values()]
 
 
 def _run_folders(folder: Path) -> Iterator[Path]:
@@ -91,7 +92,7 @@ def _run_folders(folder: Path) -> Iterator[Path]:
             yield from _run_folders(child)
 
 
-def _read_run(folder: Path) -> Run:
+def read_run(folder: Path) -> Run:
     invocation, result = Invocation.read(folder), Result.read(folder)
     config = read_config(folder) if (folder / CONFIG).exists() else {}
     settings = dict(_flatten(config)) | invocation.choices | invocation.given

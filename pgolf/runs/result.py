@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pgolf.errors import require
-from pgolf.runs.layout import RESULT, reading
+from pgolf.runs.layout import RESULT, reading, write_json
 from pgolf.settings import Count, Natural, NonNegative, Settings
-from pgolf.system.files import write_atomically
 
 VERSION = 1
 
@@ -73,7 +72,7 @@ class Result(Settings):
         require(not self.stages or (self.val_fingerprint and self.val_bytes), "it does not say what text was scored")
 
     def save(self, folder: Path) -> None:
-        write_atomically(folder / RESULT, json.dumps(asdict(self), indent=2).encode() + b"\n")
+        write_json(folder / RESULT, asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> "Result":

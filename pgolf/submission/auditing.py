@@ -36,10 +36,8 @@ def check_size(seed: Seed, code_bytes: int) -> None:
     """The audit would find this too, but only after all its scoring."""
     total = seed.artifact_bytes + code_bytes
     room = round(CAP - code_bytes - 1000, -3)  # the advice itself lengthens the script's config
-    require(
-        within_cap(total),
-        f"it has {total:,} bytes with the code, and the cap is {CAP:,}; quant.max_bytes={room} leaves room",
-    )
+    excess = f"it has {total:,} bytes with the code, and the cap is {CAP:,}"
+    require(within_cap(total), f"{excess}; quant.max_bytes={room} leaves room")
 
 
 def audit_seeds(seeds: Sequence[Seed], registry: Registry, code_bytes: int, overrides: Sequence[str]) -> list[str]:
@@ -58,7 +56,7 @@ def _config(seed: Seed, overrides: Sequence[str]) -> Config:
     if folder := getattr(seed.checkpoint.data, "folder", None):  # FineWeb's, where the run found it
         settings = settings | {"data": settings["data"] | {"folder": folder}}
     cuda = Config.build(overridden(settings | {"nproc": 1}, overrides)).runtime.cuda
-    nproc = min(seed.ranks, torch.cuda.device_count()) if cuda else 1
+    nproc = min(seed.run.result.ranks or 1, torch.cuda.device_count()) if cuda else 1
     return Config.build(overridden(settings | {"nproc": nproc}, overrides))
 
 
@@ -81,8 +79,7 @@ def _audit_seed(seed: Seed, code_bytes: int, overrides: Sequence[str]) -> str:
     require(not findings.broken, f"the audit failed: {', '.join(findings.broken)}")
     require(score, "the audit found no finite score")
     assert score and seed.final.val_bpb is not None
-    require(
-        score.partial or math.isclose(score.bpb, seed.final.val_bpb, rel_tol=_SCORE_TOLERANCE),
-        f"it scored {seed.final.val_bpb:.5f} bpb, and now {score.bpb:.5f}; the code, text or artifact has changed",
-    )
+    repeats = score.partial or math.isclose(score.bpb, seed.final.val_bpb, rel_tol=_SCORE_TOLERANCE)
+    scores = f"it scored {seed.final.val_bpb:.5f} bpb, and now {score.bpb:.5f}"
+    require(repeats, f"{scores}; the code, text or artifact has changed")
     return "\n".join([*(f"Audited with {override}" for override in overrides), str(findings)])

@@ -63,7 +63,8 @@ class _Search:
 
     def _need(self, module_name: str, name: str) -> None:
         """`name` is one that the module binds, a module in it, or * for all of it."""
-        if module_name in MOVED:  # importing by an old path takes all of the module
+        if module_name in MOVED:  # importing by an old path takes its old package, and all of the module
+            self._load(module_name.rpartition(".")[0])
             self._need(MOVED[module_name], "*")
         elif module := self._load(module_name):
             self._keep(module, [statement for statement in module.statements if name in ("*", _bound(statement))])
@@ -97,10 +98,11 @@ class _Search:
             return None
         if not (spec := _locate(name)):  # an optional import, or a name that is no module
             return None
-        self.modules[name] = module = _read(spec, whole=top != "pgolf")
+        is_plug_in = top != "pgolf"
+        self.modules[name] = module = _read(spec, whole=is_plug_in)
         if parent:
             self._load(parent)
-        self._keep(module, [statement for statement in module.statements if top != "pgolf" or not _bound(statement)])
+        self._keep(module, [statement for statement in module.statements if is_plug_in or not _bound(statement)])
         return module
 
 
@@ -110,8 +112,9 @@ def _locate(name: str) -> ModuleSpec | None:
     if not parent:
         return find_spec(name)
     above = _locate(parent)
-    folders = above and above.submodule_search_locations
-    return PathFinder.find_spec(name, list(folders)) if folders else None
+    if above is None or not above.submodule_search_locations:
+        return None
+    return PathFinder.find_spec(name, list(above.submodule_search_locations))
 
 
 def _is_library(top: str) -> bool:

@@ -31,10 +31,12 @@ def strip(tree: ast.Module) -> None:
 
 def unparse(statements: list[ast.stmt], source: str) -> str:
     """F-strings stay as `source` has them: Python 3.12 would rewrite them with quotes that 3.11 cannot parse."""
+    lines = source.encode().splitlines(keepends=True)  # columns count bytes
 
     class Verbatim(ast.NodeTransformer):
         def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.Name:
-            text = str(ast.get_source_segment(source, node))
+            *before, last = lines[node.lineno - 1 : node.end_lineno]
+            text = b"".join([*before, last[: node.end_col_offset]])[node.col_offset :].decode()
             return ast.Name(f"({text})" if "\n" in text else text)
 
     return ast.unparse(Verbatim().visit(ast.Module(statements, []))) + "\n"

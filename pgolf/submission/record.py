@@ -5,7 +5,6 @@ import platform
 import re
 import statistics
 import textwrap
-from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass
 from datetime import date
 from importlib.metadata import version
@@ -13,8 +12,10 @@ from typing import Any, NamedTuple
 
 from pgolf.formats.loading import TOKENIZER
 from pgolf.report.names import printable
-from pgolf.report.text import escaped
 from pgolf.rules import CAP, CLOCK_SECONDS
+from pgolf.runs.markdown import escaped, markdown_table
+from pgolf.runs.result import Result
+from pgolf.submission.review import review_lines
 from pgolf.submission.script import SCRIPT, Script
 from pgolf.submission.seeds import Seed
 
@@ -44,27 +45,29 @@ class Record:
             "submission.json": json.dumps(self._submission(), indent=2),
             "requirements.txt": "\n".join(self.script.requirements),
         }
-        logs = {f"train_seed{seed.config.seed}.log": seed.log for seed in self.seeds}
+        texts |= {f"train_seed{seed.config.seed}.log": self._log(seed) for seed in self.seeds}
         tokenizer = self.seeds[0].checkpoint.tokenizer
         assert tokenizer
         program = {SCRIPT: self.script.content, TOKENIZER: tokenizer.model}
-        return {name: f"{text}\n".encode() for name, text in texts.items()} | logs | program
+        return {name: f"{text}\n".encode() for name, text in texts.items()} | program
 
     def summary(self) -> str:
         """Markdown that also reads well on a terminal."""
         (mean, deviation), code = self._bpb(), len(self.script.content)
-        spread = "from one seed" if deviation is None else f"the mean of {len(self.seeds)} seeds"
-        spread += "" if deviation is None else f", with a standard deviation of {deviation:.5f}"
+        spread = "from one seed"
+        if deviation is not None:
+            spread = f"the mean of {len(self.seeds)} seeds, with a standard deviation of {deviation:.5f}"
         headings = "seed", "bpb", "nats", "bytes with code", "training, s", "evaluation, s"
-        notes = [f"Seed {seed.config.seed} {caveat}." for seed in self.seeds for caveat in seed.caveats]
-        return "\n\n".join(
-            [
-                f"**{mean:.5f} bpb**, {spread}. The code has {code:,} bytes, and the cap is {CAP:,}.",
-                _table(headings, map(self._row, self.seeds)),
-                f"Each clock is given as strict / customary, and its limit is {CLOCK_SECONDS} s.",
-                *notes,
-            ]
-        )
+        paragraphs = [
+            f"**{mean:.5f} bpb**, {spread}. The code has {code:,} bytes, and the cap is {CAP:,}.",
+            markdown_table(headings, map(self._row, self.seeds)),
+            f"Each clock is given as strict / customary, and its limit is {CLOCK_SECONDS} s.",
+            *(f"Seed {seed.config.seed} {caveat}." for seed in self.seeds for caveat in _caveats(seed.run.result)),
+        ]
+        return "\n\n".join(paragraphs)
+
+    def _log(self, seed: Seed) -> str:
+        return seed.log + "\n".join(review_lines(seed.run, seed.config, len(self.script.content)))
 
     def _bpb(self) -> tuple[float, float | None]:
         scores = [seed.final.val_bpb or 0 for seed in self.seeds]
@@ -103,16 +106,16 @@ class Record:
         author, github_id, name, blurb = map(_plain, self.credits)
         first = self.seeds[0]
         vocab_size = first.checkpoint.model.architecture.vocab_size
-        hardware = ", ".join(dict.fromkeys(f"{seed.ranks} × {_plain(seed.device)}" for seed in self.seeds))
-        launcher = f"torchrun --standalone --nproc_per_node={first.ranks}"
+        machines = dict.fromkeys(f"{seed.run.result.ranks} × {seed.run.result.device}" for seed in self.seeds)
+        launcher = f"torchrun --standalone --nproc_per_node={first.run.result.ranks}"
         variables = f"RUN_ID=seed{first.config.seed} SEED={first.config.seed}"
         blocks = [
             f"# {name}",
-            " ".join(filter(None, [author and f"By {author}.", github_id and f"GitHub: {github_id}."])),
+            " ".join(f"{label} {text}." for label, text in (("By", author), ("GitHub:", github_id)) if text),
             blurb,
             "## Results",
             self.summary(),
-            f"Run on {hardware}, and scored on {first.run.result.val_bytes:,} bytes of text.",
+            f"Run on {_plain(', '.join(machines))}, and scored on {first.run.result.val_bytes:,} bytes of text.",
             _CLOCKS,
             "## Running it",
             f"It was packed with Python {platform.python_version()} and torch {version('torch')}, and needs torch "
@@ -129,11 +132,13 @@ class Record:
         return "\n\n".join(filter(None, blocks))
 
 
-def _table(headings: Iterable[str], rows: Iterable[list[str]]) -> str:
-    cells = [list(headings), *rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, [":".rjust(width, "-") for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.rjust, row, widths))} |" for row in cells)
+def _caveats(result: Result) -> list[str]:
+    caveats = {
+        "was resumed, and its clocks leave out the work that was lost": result.resumed_at,
+        "reused work of another arm of its sweep, so its clocks may be too low": result.reused,
+        "has matrices that were pruned, lost or not rounded as asked; see its log": result.fallbacks,
+    }
+    return [caveat for caveat, applies in caveats.items() if applies]
 
 
 def _plain(text: str) -> str:

@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import fields
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import NamedTuple
@@ -18,10 +17,9 @@ import yaml
 from pgolf.errors import require
 from pgolf.formats.loading import TOKENIZER
 from pgolf.model.attention import Attention
-from pgolf.pipeline.config import Config
+from pgolf.pipeline.config import GROUPS, RUNTIME_KEYS, Config
 from pgolf.submission.code import holds_libraries, needed_code
 from pgolf.submission.components import Registry, targets_in
-from pgolf.system.runtime import Runtime
 
 SCRIPT = "train_gpt.py"
 
@@ -50,7 +48,7 @@ if __name__ == "__main__":
 
         main(CONFIG, pathlib.Path(__file__).absolute())
 '''
-_ENTRIES = ("pgolf.submission.entry.main",)
+_ENTRY = "pgolf.submission.entry.main"
 _PLACE = {"nproc": 1, "logger": None}  # not the first machine's
 
 # The organisers' image has these. A version would make pip replace its torch, or what that or its Triton relies on.
@@ -68,9 +66,7 @@ class Script(NamedTuple):
 
 
 def build_script(config: Config, registry: Registry) -> Script:
-    keys = {field.name for field in (*fields(Config), *fields(Runtime))} - {
-        "cache"
-    }  # a user's own keys have been resolved
+    keys = {*GROUPS, *RUNTIME_KEYS, "seed"}  # a user's own keys have been resolved
     settings = {key: value for key, value in config.plain.items() if key in keys} | _PLACE
     if config.data.tokenizer:
         settings["data"] = config.plain["data"] | {"tokenizer": TOKENIZER}  # the copy in the record folder
@@ -78,13 +74,12 @@ def build_script(config: Config, registry: Registry) -> Script:
     unused = ["wandb"] if upstream else ["wandb", "pgolf.kernels.scan.upstream"]
     if all(type(config.model.mixers[letter]) is Attention for letter in config.model.layers):
         unused.append("pgolf.kernels.scan.fused.ops")
-    code = needed_code([*_ENTRIES, *targets_in(settings), *stored.values()], without=unused)
+    code = needed_code([_ENTRY, *targets_in(settings), *stored.values()], without=unused)
     files = code.files | {f"conf/{name}": yaml.safe_dump({"_target_": target}) for name, target in stored.items()}
     packed = bz2.compress(json.dumps(files).encode())  # 4% smaller than LZMA makes this code
     text = yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=120)
-    content = _TEMPLATE.format(
-        config=text.replace("\\", "\\\\").replace('"', '\\"'), code=base64.b85encode(packed).decode()
-    )
+    quoted = text.replace("\\", "\\\\").replace('"', '\\"')
+    content = _TEMPLATE.format(config=quoted, code=base64.b85encode(packed).decode())
     return Script(content.encode(), _requirements(code.libraries | ({"mamba_ssm"} if upstream else set())))
 
 
@@ -97,10 +92,8 @@ def check_alone(script: Script) -> None:
         command = sys.executable, SCRIPT, "--help"
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     cause = done.stderr.rpartition("Error: ")[2].strip()
-    require(
-        done.returncode == 0,
-        f"{SCRIPT} does not start on its own, with only the modules that import statements name: {cause}",
-    )
+    failure = f"{SCRIPT} does not start on its own, with only the modules that import statements name: {cause}"
+    require(done.returncode == 0, failure)
 
 
 def _requirements(libraries: set[str]) -> list[str]:

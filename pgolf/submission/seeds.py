@@ -1,6 +1,5 @@
 """The runs of a record, and what keeps a run out of one."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pgolf.errors import UserError, require
 from pgolf.formats.checkpoint import Checkpoint
 from pgolf.formats.loading import ARTIFACT, TOKENIZER, load_checkpoint
 from pgolf.pipeline.config import Config
-from pgolf.runs.layout import CONFIG, LOG, RESULT, read_config, reading
+from pgolf.runs.layout import CONFIG, LOG, read_config, reading
 from pgolf.runs.reading import Run, read_runs
 from pgolf.runs.result import Stage
 from pgolf.submission.clocks import Clocks
@@ -27,10 +26,7 @@ class Seed:
     final: Stage
     artifact_bytes: int
     clocks: Clocks
-    ranks: int
-    device: str
-    log: bytes
-    caveats: list[str]
+    log: str
 
 
 def read_seeds(folders: Sequence[Path], registry: Registry) -> list[Seed]:
@@ -56,7 +52,7 @@ def _check_complete(run: Run) -> None:
     result = run.result
     require(not run.invocation.error, f"it failed: {run.invocation.error}")
     require(result.finished, "it is unfinished")
-    require("diverged" not in run.marks, "it diverged")
+    require(None not in run.scores.values(), "it diverged")
     require(not result.partial, f"its score is partial, of the {result.partial}; leave eval.max_docs out")
     for name in (CONFIG, LOG):
         require((run.folder / name).is_file(), f"its {name} is missing")
@@ -88,22 +84,7 @@ def _read_seed(run: Run, registry: Registry) -> Seed:
         settings["device"] = "auto"
     config = Config.build(settings | {"data": settings["data"] | paths})
     assert run.final and run.result.artifact_bytes and config.quant
-    with reading(run.folder / RESULT) as text:
-        result = json.loads(text)
-        caveats = {
-            "was resumed, and its clocks leave out the work that was lost": result.get("resumed_at"),
-            "reused work of another arm of its sweep, so its clocks may be too low": result.get("reused"),
-            "has matrices that were pruned, lost or not rounded as asked; see its log": run.result.fallbacks,
-        }
-        return Seed(
-            run,
-            config,
-            checkpoint,
-            run.final,
-            run.result.artifact_bytes,
-            Clocks.of(result, config.quant.reads_training_text),
-            int(result["ranks"]),
-            str(result["device"]),
-            (run.folder / LOG).read_bytes(),
-            [caveat for caveat, applies in caveats.items() if applies],
-        )
+    clocks = Clocks.of(run.result, config.quant.reads_training_text)
+    run.curve()  # if it is damaged, that is better known before the audit
+    with reading(run.folder / LOG) as log:
+        return Seed(run, config, checkpoint, run.final, run.result.artifact_bytes, clocks, log)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tiny import CPU, LOOPED, TINY, command, configured, random_model, random_text, stream_of
 
 from pgolf.planning import fineweb_like, shares, timing, verdicts
-from pgolf.planning.plan import Plan
+from pgolf.planning.plan import Cost, Figures, Plan
 from pgolf.planning.rehearsal import project_steps
 from pgolf.scoring.contexts import Stream, Windows
 from pgolf.scoring.learner import Adaptation, Learner, in_chunks
@@ -157,7 +157,7 @@ def test_running_out_of_memory_names_the_override_and_keeps_the_figures(corpus, 
     ],
 )
 def test_an_exceeded_evaluation_clock_names_what_would_fit(overrides, ranks, seconds, fixes, tmp_path):
-    projected = Plan(tmp_path, ranks, {"stages": {stage: {"seconds": value} for stage, value in seconds.items()}})
+    projected = Plan(tmp_path, ranks, Figures(stages={stage: Cost(value) for stage, value in seconds.items()}))
     verdicts.judge_evaluation(projected, configured(*overrides))
     [problem] = projected.problems
     assert problem.endswith(f"try {fixes}")
@@ -208,5 +208,5 @@ def test_a_plug_in_is_projected_from_a_sample_with_its_warm_up_apart(monkeypatch
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
     context = Windows(8, 1.0, None, None)
     share = shares.scoring(random_model(), random_text(1601), context, PlugIn(), CPU, None, ranks=1)
-    assert share == pytest.approx((150, 30))
+    assert (share.seconds, share.warmup_seconds) == pytest.approx((150, 30))
     assert updates == [0, 1, 2]

@@ -253,10 +253,12 @@ def test_crowded_labels_cover_nothing(tmp_path):
     [curve] = [line for line in axes.lines if len(line.get_xdata()) == 3]
     assert curve.get_xydata() == pytest.approx(np.array([(8, 30), (12, 2), (16, -0.2)]))
     assert axes.get_ylim()[0] < -0.2
-    assert plots.CAP_MB * 1_000_000 == CAP
+    assert [CAP / 1e6] * 2 in [list(line.get_xdata()) for line in axes.lines]
     boxes = [text.get_window_extent() for text in axes.texts if text.get_text()]
-    points = axes.transData.transform([text.xy for text in axes.texts])
-    assert len(boxes) == 13
+    points = axes.transData.transform(
+        [xy for line in axes.lines if line.get_marker() in "os" for xy in line.get_xydata()]
+    )
+    assert (len(boxes), len(points)) == (13, 16)
     assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
     assert not any(box.count_contains(points) for box in boxes)
 
@@ -282,6 +284,8 @@ def test_the_plot_can_be_saved_alone(tmp_path):
     pgolf("report", write_run(tmp_path / "run"), "-o", tmp_path / "new/gap.PNG", "-o", tmp_path / "gap.svg")
     assert (tmp_path / "new/gap.PNG").read_bytes().startswith(b"\x89PNG")
     assert "artifact, MB" in ElementTree.parse(tmp_path / "gap.svg").getroot().itertext()
+    pgolf("report", tmp_path / "run", "-o", tmp_path / "again.svg")
+    assert (tmp_path / "again.svg").read_bytes() == (tmp_path / "gap.svg").read_bytes()
 
 
 def test_files_saved_again_give_the_same_report(tmp_path):

@@ -1,4 +1,5 @@
 import ast
+import functools
 import json
 import os
 import re
@@ -7,7 +8,8 @@ import socket
 import statistics
 import subprocess
 import sys
-from importlib.metadata import requires
+from dataclasses import replace
+from importlib.metadata import packages_distributions, requires
 from pathlib import Path
 from unittest import mock
 
@@ -25,16 +27,26 @@ from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError
 from pgolf.formats.registry import ROOT
 from pgolf.rules import CAP
+from pgolf.runs.result import Result, Stage
 from pgolf.submission import entry
 from pgolf.submission.clocks import Clocks
 from pgolf.submission.code import needed_code
 from pgolf.submission.components import Registry
+from pgolf.submission.minify import unparse
 from pgolf.submission.script import Script, build_script, check_alone
 from pgolf.submission.variables import with_variables
+
+pytestmark = pytest.mark.slow
 
 TESTS = Path(__file__).parents[1]
 QUICK = [*TINY, "train.steps=6", "quant=gptq_train", "quant.calibration.sequences=4", "eval=windows", "ttt=none"]
 MARKUP = '1. <b>é</b> *not* [a](link) `"""` \\ {x}'
+OLD_IMPORTS = """
+import pgolf.report.loggers
+from pgolf import ranks
+from pgolf.training.exchange import add_up
+assert ranks.count and pgolf.report.loggers.Wandb
+"""
 # As a script's sitecustomize, this takes an installed or editable pgolf out of the reach of every process.
 HIDING = """
 import sys
@@ -47,6 +59,17 @@ def elsewhere(name, path=None, target=None):
     return find_spec(name, path, target)
 PathFinder.find_spec = elsewhere
 """
+
+
+@pytest.fixture(scope="module", autouse=True)
+def libraries_listed_once():
+    with mock.patch("pgolf.submission.script.packages_distributions", functools.cache(packages_distributions)):
+        yield
+
+
+@functools.cache
+def script_of(override):
+    return build_script(configured(override), Registry([]))
 
 
 def submit(*arguments):
@@ -67,7 +90,7 @@ def seeds(corpus, tmp_path_factory):
     (folder / "conf/blend").mkdir(parents=True)
     (folder / "conf/blend/mine.yaml").write_text("defaults: [bigram, _self_]\n_target_: my_blends.counts.Mine\n")
     (folder / "my_blends").mkdir()
-    (folder / "my_blends/base.py").write_text("from pgolf.scoring.blends.bigram import Bigram\n")
+    (folder / "my_blends/base.py").write_text(OLD_IMPORTS + "from pgolf.scoring.blends.bigram import Bigram\n")
     (folder / "my_blends/counts.py").write_text("from . import base\nclass Mine(base.Bigram): ...\n")
     shutil.copy(corpus[2].removeprefix("data.val="), folder / 'v"al é.jsonl')
     with pytest.MonkeyPatch.context() as patch:
@@ -199,7 +222,7 @@ def test_the_wall_clock_keeps_a_records_room_for_calibration(own, cap, steps, se
 
 
 def test_a_named_tokenizer_is_read_from_the_record_folder(tmp_path):
-    script = build_script(configured("data.tokenizer=/elsewhere/mine.model"), Registry([]))
+    script = script_of("data.tokenizer=/elsewhere/mine.model")
     settings = yaml.safe_load(unpacked(script.content, tmp_path)["CONFIG"])
     assert b"elsewhere" not in script.content
     assert with_variables(settings, {}, tmp_path)["data"]["tokenizer"] == str(tmp_path / "tokenizer.model")
@@ -207,14 +230,14 @@ def test_a_named_tokenizer_is_read_from_the_record_folder(tmp_path):
 
 
 def test_the_requirements_leave_torch_and_what_it_needs_alone():
-    script = build_script(configured("experiment=recurrent11"), Registry([]))
+    script = script_of("experiment=recurrent11")
     ours = {canonicalize_name(line.name): line for line in map(Requirement, script.requirements)}
     torchs = {"torch", "numpy", *(canonicalize_name(Requirement(line).name) for line in requires("torch"))}
     assert not any(
         ours[name].specifier for name in torchs & set(ours) - {"pyyaml"}
     )  # which only an extra of torch's has
     assert "triton" not in ours
-    assert ours["hydra-core"].specifier
+    assert ours["pydantic"].specifier
 
 
 def test_the_scripts_settings_give_the_same_artifact_and_take_arguments(seeds, record, tmp_path, monkeypatch):
@@ -222,7 +245,7 @@ def test_the_scripts_settings_give_the_same_artifact_and_take_arguments(seeds, r
 
     def script(*arguments):
         monkeypatch.setattr(sys, "argv", ["train_gpt.py", *arguments])
-        entry.main(config)
+        entry.main(config, record / "train_gpt.py")
 
     monkeypatch.chdir(tmp_path)
     script("out=first")
@@ -238,19 +261,22 @@ def test_the_record_has_the_seeds_figures(seeds, record):
     files = {"README.md", "submission.json", "train_gpt.py", "requirements.txt", "train_seed1.log", "train_seed2.log"}
     assert {path.name for path in record.iterdir()} == {*files, "tokenizer.model"}
     assert (record / "tokenizer.model").read_bytes() == (seeds / "0/tokenizer.model").read_bytes()
-    assert (record / "train_seed2.log").read_bytes() == (seeds / "1/run.log").read_bytes()
     results, submission = [result_of(seeds / arm) for arm in "01"], json.loads((record / "submission.json").read_text())
     scores, code = [result["val_bpb"] for result in results], (record / "train_gpt.py").stat().st_size
     assert (submission["val_bpb"], submission["val_bpb_std"]) == (statistics.mean(scores), statistics.stdev(scores))
     assert submission["val_loss"] == statistics.mean(result["val_loss"] for result in results)
     assert submission["bytes_code"] == code
     assert submission["bytes_total"] == code + max(result["artifact_bytes"] for result in results)
+    own, review = (seeds / "1/run.log").read_text("utf-8"), (record / "train_seed2.log").read_text("utf-8")
+    assert review.startswith(f"{own}step:1/6 train_loss:")
+    assert f"\nTotal submission size int8+zlib: {code + results[1]['artifact_bytes']} bytes\n" in review
+    assert review.endswith(f"roundtrip_exact val_loss:{results[1]['val_loss']:.8f} val_bpb:{scores[1]:.8f}\n")
     readme = (record / "README.md").read_text("utf-8")
     assert all(f"{figure:.5f}" in readme for figure in (*scores, statistics.mean(scores), statistics.stdev(scores)))
     assert all(f"{code + result['artifact_bytes']:,} with the code" in readme for result in results)
     required = {line.partition("==")[0].lower() for line in (record / "requirements.txt").read_text().split()}
-    assert {"torch", "hydra-core", "sentencepiece"} <= required
-    assert required.isdisjoint({"pgolf", "wandb", "matplotlib", "scipy"})
+    assert {"torch", "pydantic", "sentencepiece"} <= required
+    assert required.isdisjoint({"pgolf", "wandb", "matplotlib", "scipy", "hydra-core", "omegaconf"})
 
 
 def test_credits_stay_text(record):
@@ -262,12 +288,12 @@ def test_credits_stay_text(record):
 
 
 def test_clocks():
-    result = {"warmup_seconds": 1, "train_seconds": 2, "calibration_seconds": 4, "packing_seconds": 8}
-    stages = [{"name": name, "score_seconds": 32 << n} for n, name in enumerate(["float", "quantized", "ttt", "blend"])]
-    result |= {"decoding_seconds": 16, "stages": stages}
+    stages = [Stage(name, 1, 1, 0, 32 << n) for n, name in enumerate(["float", "quantized", "ttt", "blend"])]
+    seconds = {"warmup_seconds": 1, "train_seconds": 2, "calibration_seconds": 4, "packing_seconds": 8}
+    result = Result(stages=stages, val_fingerprint="text", val_bytes=1, decoding_seconds=16, **seconds)
     assert Clocks.of(result, calibrates_on_training_text=True) == Clocks(15, 6, 16 + 128 + 256, 128 + 256)
-    assert Clocks.of(result | {"stages": stages[:2]}, calibrates_on_training_text=False) == Clocks(15, 2, 16 + 64, 64)
-    assert Clocks.of(result | {"score_warmup_seconds": 512}, True) == Clocks(15, 6, 16 + 512 + 384, 384)
+    assert Clocks.of(replace(result, stages=stages[:2]), False) == Clocks(15, 2, 16 + 64, 64)
+    assert Clocks.of(replace(result, score_warmup_seconds=512), True) == Clocks(15, 6, 16 + 512 + 384, 384)
 
 
 def edited(name, **changes):
@@ -286,6 +312,8 @@ def edited(name, **changes):
         (edited("result.json", stages=[{"name": "float", "val_bpb": None, "val_loss": None}]), "diverged"),
         (edited("result.json", partial="first 2 of 12 documents"), "partial, of the first 2"),
         (edited("result.json", artifact_bytes=None), "no artifact"),
+        (edited("result.json", packing_seconds=None), "lacks the seconds of a stage"),
+        (lambda run: (run / "curves.jsonl").write_text("{}"), "curves.jsonl cannot be read"),
         (edited("result.json", val_fingerprint="other"), "scored on other text"),
         (edited("config.yaml", optim=None), "no settings for training"),
         (edited("config.yaml", precision="bfloat16"), "more than the seed: precision"),
@@ -307,6 +335,7 @@ def test_unfit_runs_are_refused(seeds, tmp_path, spoil, reason):
 
 def test_a_run_that_asked_for_a_gpu_is_submitted_without_one(seeds, tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("pgolf.submission.script.check_alone", lambda _: None)
     edited("config.yaml", device="cuda")(shutil.copytree(seeds / "0", tmp_path / "run"))
     options = "--config-dir", seeds.parent / "conf", "--audit", "eval.max_docs=1"
     submit(tmp_path / "run", "-o", tmp_path / "record", *options)
@@ -351,6 +380,11 @@ def test_a_script_that_needs_the_users_own_path_is_refused(tmp_path, monkeypatch
         check_alone(Script(b"__import__('hidden_base')", []))
 
 
+def test_f_strings_are_packed_as_they_were_written():
+    source = """x = "é", f"{'é'}" 'a'\ny = (f"{x!r}"\n  f'{"b"}')\n"""
+    assert unparse(ast.parse(source).body, source) == """x = ('é', f"{'é'}" 'a')\ny = (f"{x!r}"\n  f'{"b"}')\n"""
+
+
 def test_only_what_is_reached_is_packed():
     files = needed_code(["pgolf.scoring.contexts.Sliding"]).files
     defined = {node.name for node in ast.parse(files["pgolf/scoring/contexts.py"]).body if hasattr(node, "name")}
@@ -362,18 +396,18 @@ def test_only_what_is_reached_is_packed():
 @pytest.mark.parametrize("experiment", sorted(file.stem for file in ROOT.glob("conf/experiment/*.yaml")))
 def test_the_experiments_leave_room_for_their_code(experiment, tmp_path):
     config = configured(f"experiment={experiment}")
-    script = build_script(config, Registry([]))
+    script = script_of(f"experiment={experiment}")
     assert config.quant.max_bytes + len(script.content) <= CAP
     assert yaml.safe_load(unpacked(script.content, tmp_path)["CONFIG"])["data"] == config.plain["data"]
     packed = {path.relative_to(tmp_path / "pgolf").as_posix() for path in tmp_path.glob("pgolf/**/*.py")}
-    assert ("scoring/lora.py" in packed) == experiment.startswith(("recurrent11", "record2135"))
+    assert ("ttt/lora.py" in packed) == experiment.startswith(("recurrent11", "record2135"))
     assert ("kernels/scan/fused/chunks.py" in packed) == ("M" in config.model.layers)
-    assert packed.isdisjoint({"cli.py", "report/plots.py", "quant/waterfill.py", "scoring/audit/__init__.py"})
+    assert packed.isdisjoint({"cli/__init__.py", "report/plots.py", "quant/waterfill.py", "audit/__init__.py"})
 
 
 def test_the_packed_kernels_compile_and_trace(tmp_path):
     pytest.importorskip("triton")
-    unpacked(build_script(configured("experiment=hybrid7"), Registry([])).content, tmp_path)
+    unpacked(script_of("experiment=hybrid7").content, tmp_path)
     check = """
 import torch, pgolf
 from offline_triton import compiling_for
@@ -390,7 +424,7 @@ torch.compile(step, fullgraph=True, backend="aot_eager")(x.to("meta").requires_g
 import pgolf.kernels.attention.fused, pgolf.kernels.scan.fused.ops  # custom operators check their annotations here
 print(pgolf.__file__)
 """
-    environment = os.environ | {"PYTHONPATH": str(TESTS)}
+    environment = os.environ | {"PYTHONPATH": str(TESTS / "kernels")}
     done = subprocess.run([sys.executable, "-c", check], cwd=tmp_path, env=environment, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert not Path(done.stdout.strip()).is_relative_to(ROOT)
