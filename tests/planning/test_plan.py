@@ -40,6 +40,7 @@ def refusal(*overrides, out):
     return exit.value.code
 
 
+@pytest.mark.slow
 def test_made_up_text_has_the_lengths_of_fineweb():
     text = fineweb_like.validation(8192, 1)
     lengths = np.diff(text.document_starts, append=len(text.target_bytes)) + 1
@@ -49,6 +50,7 @@ def test_made_up_text_has_the_lengths_of_fineweb():
     assert abs(np.corrcoef(np.arange(50_000), lengths)[0, 1]) < 0.02
 
 
+@pytest.mark.slow
 def test_made_up_text_is_seeded_and_gives_the_tilt_work():
     text = fineweb_like.validation(8192, 1, 100)
     assert np.array_equal(text.tokens, fineweb_like.validation(8192, 1, 100).tokens)
@@ -56,6 +58,7 @@ def test_made_up_text_is_seeded_and_gives_the_tilt_work():
     assert 0.01 < (hints >= 0).double().mean() < 0.02
 
 
+@pytest.mark.slow
 def test_a_record_is_planned_without_data_network_or_gpu(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(socket, "socket", None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -93,15 +96,18 @@ def test_files_that_are_here_are_counted_and_checked(trained, tmp_path, capsys):
         (["quant.max_bytes=20000"], "raise quant.max_bytes"),
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_cannot_work_is_refused(overrides, cause, corpus, tmp_path):
     assert cause in refusal(*corpus, *overrides, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_clock_with_no_room_for_calibration_is_pointed_out(corpus, tmp_path, capsys):
     plan(*corpus, "train.seconds=600", "quant=gptq_train", out=tmp_path)
     assert "does NOT fit 600 s with calibration" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_clocks_add_up_the_stages_that_the_rules_count(corpus, tmp_path):
     figures = plan(*MEASURED, *corpus, "nproc=2", "blend=tilt", "ttt.windows=8", "eval=windows", out=tmp_path)
     seconds = {stage: measured["seconds"] for stage, measured in figures["stages"].items()}
@@ -114,6 +120,7 @@ def test_the_clocks_add_up_the_stages_that_the_rules_count(corpus, tmp_path):
     assert figures["peak_gib"] > 0
 
 
+@pytest.mark.slow
 def test_lora_and_both_phases_of_a_loop_are_projected(corpus, tmp_path, monkeypatch):
     seen, accumulate = set(), Stepper.accumulate
 
@@ -130,6 +137,7 @@ def test_lora_and_both_phases_of_a_loop_are_projected(corpus, tmp_path, monkeypa
     assert figures["eval_seconds"] > figures["lora_seconds"] > 0
 
 
+@pytest.mark.slow
 def test_the_override_for_an_exceeded_training_clock_fits_it(corpus, tmp_path):
     message = refusal(*MEASURED, *corpus, "ttt=none", "train.steps=null", "train.seconds=700", out=tmp_path)
     seconds = int(re.search(r"set train.seconds=(\d+)", message)[1])
@@ -138,6 +146,7 @@ def test_the_override_for_an_exceeded_training_clock_fits_it(corpus, tmp_path):
     assert figures["problems"] == [message.removeprefix("Error: ")]
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_override_and_keeps_the_figures(corpus, tmp_path, monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")

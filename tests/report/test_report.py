@@ -138,6 +138,7 @@ def test_runs_on_different_text_are_kept_apart(tmp_path, capsys):
         pgolf("report", tmp_path, "-o", tmp_path / "gap.svg")
 
 
+@pytest.mark.slow
 def test_a_partial_score_is_labelled_everywhere(tmp_path, capsys):
     for seed in (1, 2):
         write_run(tmp_path / str(seed), {"float": 1.2, "quantized": 1.205}, {"seed": seed}, documents=99)
@@ -188,6 +189,7 @@ def test_runs_are_named_by_what_differs(tmp_path, runs, expected):
 
 
 @pytest.mark.parametrize("name", ["=1+1", "_a_ [red] :smile: <b>&lt;|*a* `c` [d](e) \\| $\\oops$"])
+@pytest.mark.slow
 def test_a_name_stays_text(tmp_path, capsys, name):
     write_run(tmp_path / name)
     pgolf("report", tmp_path, *(f"--output={tmp_path}/r.{suffix}" for suffix in ("md", "csv", "html")))
@@ -216,6 +218,7 @@ def test_the_interval_is_that_of_paired_documents():
     assert paired_differences([extra[:1]], sizes[:1])[0].margin is None
 
 
+@pytest.mark.slow
 def test_the_record_test_follows_students_distribution():
     """With two degrees of freedom it has a closed form."""
 
@@ -227,6 +230,7 @@ def test_the_record_test_follows_students_distribution():
     assert record_p_value([2.9], [3.0, 3.1]) is record_p_value([2.9, 2.9], [3.0, 3.0]) is None
 
 
+@pytest.mark.slow
 def test_seeds_give_mean_deviation_and_significance(tmp_path, capsys):
     nats_per_bpb = NATS_PER_BPB.sum() / TARGETS
     for arm, win in (("a", 0), ("b", 0.004), ("c", 0.02)):
@@ -242,6 +246,7 @@ def test_seeds_give_mean_deviation_and_significance(tmp_path, capsys):
     assert re.search(r"quant=c +3 .* \+0.02000 .* yes", seeds)
 
 
+@pytest.mark.slow
 def test_crowded_labels_cover_nothing(tmp_path):
     for index in range(13):
         size, gap = 15_500_000 + 30_000 * index, 0.004 + 0.0001 * (index % 4)
@@ -264,6 +269,7 @@ def test_crowded_labels_cover_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(("gaps", "scale"), [((25, 37), "linear"), ((0, 9), "linear"), ((2, 37), "symlog")])
+@pytest.mark.slow
 def test_only_gaps_that_lie_far_apart_get_a_logarithmic_scale(tmp_path, gaps, scale):
     for gap in gaps:
         write_run(tmp_path / str(gap), {"float": 1, "quantized": 1 + gap / 1000}, {"seed": gap})
@@ -271,6 +277,7 @@ def test_only_gaps_that_lie_far_apart_get_a_logarithmic_scale(tmp_path, gaps, sc
     assert axes.get_yscale() == scale
 
 
+@pytest.mark.slow
 def test_plots_keep_what_differs_in_long_names(tmp_path):
     for rate in (1, 2):
         write_run(tmp_path / str(rate), given={"a": "x" * 40, "rate": rate, "z": "x" * 40})
@@ -280,6 +287,7 @@ def test_plots_keep_what_differs_in_long_names(tmp_path):
     assert [{"rate=1", "rate=2"} <= set(texts) for texts in first_three] == [True] * 3
 
 
+@pytest.mark.slow
 def test_the_plot_can_be_saved_alone(tmp_path):
     pgolf("report", write_run(tmp_path / "run"), "-o", tmp_path / "new/gap.PNG", "-o", tmp_path / "gap.svg")
     assert (tmp_path / "new/gap.PNG").read_bytes().startswith(b"\x89PNG")
@@ -365,14 +373,15 @@ def test_a_narrow_terminal_loses_no_digit(tmp_path, capsys, monkeypatch):
 def made_up_jobs(monkeypatch):
     """Hydra and the command line are real. A job's gap falls with its budget, which must be 10 MB or more."""
 
-    def run(job):
-        budget = job.settings["quant"]["max_bytes"] or CAP
-        require(budget >= 10_000_000 and not (job.folder / "result.json").exists(), "it cannot be done")
-        write_results(job.folder, {"float": 1.2, "quantized": 1.2 + 110_000 / budget})
+    def run(request):
+        budget = request.select("quant.max_bytes") or CAP
+        require(budget >= 10_000_000 and not (request.folder / "result.json").exists(), "it cannot be done")
+        write_results(request.folder, {"float": 1.2, "quantized": 1.2 + 110_000 / budget})
 
     monkeypatch.setattr("pgolf.cli.run.run", run)
 
 
+@pytest.mark.slow
 def test_a_sweep_ends_with_its_report_even_if_an_arm_failed(made_up_jobs, tmp_path, capsys):
     with pytest.raises(SystemExit, match="it cannot be done"):
         command("quantize", "checkpoint=a", "sweep=rate", out=tmp_path)
@@ -382,6 +391,7 @@ def test_a_sweep_ends_with_its_report_even_if_an_arm_failed(made_up_jobs, tmp_pa
     assert Invocation.read(tmp_path / "0_8000000").arm == "quant.max_bytes=8000000"
 
 
+@pytest.mark.slow
 def test_an_arm_knows_what_its_sweep_varies(made_up_jobs, tmp_path):
     command("quantize", "checkpoint='a,b'", "sweep=quant13", "quant=sdclip", "seed=1,2", out=tmp_path)
     origin = Invocation.read(tmp_path / "1_sdclip")
@@ -389,6 +399,7 @@ def test_an_arm_knows_what_its_sweep_varies(made_up_jobs, tmp_path):
     assert "model" not in origin.choices  # the checkpoint has the model, whatever the default is
 
 
+@pytest.mark.slow
 def test_a_refused_run_leaves_the_origin_of_the_one_before(made_up_jobs, tmp_path):
     command("quantize", "checkpoint=a", out=tmp_path)
     before = Invocation.read(tmp_path)
@@ -401,6 +412,7 @@ def test_a_refused_run_leaves_the_origin_of_the_one_before(made_up_jobs, tmp_pat
     ("arguments", "shown"),
     [(["report", ".", "-o", "r.html"], "1.21000"), (["train", "--help"], "waterfill"), (["--help"], "report")],
 )
+@pytest.mark.slow
 def test_reports_and_help_import_neither_torch_nor_wandb(tmp_path, arguments, shown):
     write_run(tmp_path)
     blocked = "import sys; sys.modules.update(torch=None, wandb=None); from pgolf.cli import main; main()"

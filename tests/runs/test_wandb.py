@@ -11,6 +11,7 @@ from pgolf.cli import report, workspace
 from pgolf.errors import UserError
 
 wandb = pytest.importorskip("wandb")
+pytestmark = pytest.mark.slow
 
 GROUP = 'lr=1 <"é"> +🏌'
 
