@@ -106,7 +106,7 @@ def scoring(
     communication = len(chunks) * _gradient_exchange(model, ranks) if remembers else 0.0
 
     cold = min(_COLD_CHUNKS, len(chunks))
-    _, cold_seconds = timed(lambda: [scorer.step() for _ in range(cold)], runtime)
+    cold_seconds = sum(timed(scorer.step, runtime)[1] for _ in range(cold))
     warm, warm_seconds = sample(scorer.step, runtime, len(chunks) - cold)
     if warm:
         warm_seconds *= _positions(chunks[cold:]) / _positions(chunks[cold : cold + warm])

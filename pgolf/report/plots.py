@@ -36,7 +36,7 @@ _STYLE: Any = {
     "text.parse_math": False,  # a name may hold dollar signs
 }
 _LEADERS = {"c": "0.5", "linewidth": 0.6, "linestyle": "-"}  # from a label to its point
-_LABELS = {"textsize": 8.5, "max_distance": 0.3, "avoid_label_lines_overlap": True, "plot_kwargs": _LEADERS}
+_LABELS: Any = {"textsize": 8.5, "max_distance": 0.3, "avoid_label_lines_overlap": True, "plot_kwargs": _LEADERS}
 
 
 def render(plot: Callable[[Comparison], Figure], comparison: Comparison, form: str) -> bytes:
@@ -89,8 +89,9 @@ def gap_against_size(comparison: Comparison) -> Figure:
     axes.set_autoscale_on(False)
     if labelled:
         x_lines, y_lines = [line.get_xdata() for line in budgets], [line.get_ydata() for line in budgets]
-        obstacles = {"x_scatter": sizes, "y_scatter": gaps, "x_lines": x_lines, "y_lines": y_lines}
-        textalloc.allocate(axes, *zip(*labelled, strict=True), **obstacles, **_LABELS)
+        obstacles: Any = {"x_scatter": sizes, "y_scatter": gaps, "x_lines": x_lines, "y_lines": y_lines}
+        x, y, texts = map(list, zip(*labelled, strict=True))
+        textalloc.allocate(axes, x, y, texts, **obstacles, **_LABELS)
     return figure
 
 
