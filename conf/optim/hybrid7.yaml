@@ -1,3 +1,9 @@
+defaults:  # each is a component, chosen as in optim/matrix=adamw
+  - _self_
+  - matrix: null
+  - embedding: null
+  - scalar: null
+  - decay_schedule: null
 _target_: pgolf.training.optimizers.MuonAdam
 matrix_lr: 0.025      # Muon
 embedding_lr: 0.05    # AdamW
@@ -18,3 +24,9 @@ newton_schulz:        # a, b and c for each step
   - [3.4445, -4.7750, 2.0315]
 adam_betas: [0.9, 0.95]
 adam_eps: 1.0e-8
+normuon_beta: null    # 0.9 makes Muon NorMuon
+cautious: false       # decay a weight only where its update also shrinks it
+decay_schedule: null  # multiplies weight_decay
+matrix: null          # a torch.optim.Optimizer in place of Muon
+embedding: null       # or of AdamW
+scalar: null

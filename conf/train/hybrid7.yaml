@@ -1,3 +1,9 @@
+defaults:  # each is a component, chosen as in train/averaging=swa
+  - _self_
+  - objective: null
+  - averaging: null
+  - loader: null
+  - lr_schedule: null
 _target_: pgolf.training.schedule.Schedule
 window: 4096
 batch_tokens: 1048576       # in a step, over all ranks
@@ -15,3 +21,12 @@ qat_embedding_bits: 8
 tbptt: false                # each row follows a stream of its own, and keeps its recurrent state
 log_every: 100
 save_seconds: 120           # between saves for resume=; null saves only on SIGTERM or Ctrl-C
+val_every: null             # steps between scores of the validation text, off the clock
+warmup_steps: 0             # over which the rate rises at the start
+rewarm_steps: 0             # and again after each change of length
+length_schedule: []         # [[0, 1024], [0.1, 2048]]: from this share of the run on, sequences are so long
+batch_schedule: []          # [[0.5, 262144, 1.5]]: from there on, a step has so many tokens, at this multiple of the rate
+objective: null             # the next token's loss
+averaging: null             # by ema_decay
+loader: null                # the text in order
+lr_schedule: null           # the warm-down above

@@ -1,38 +1,60 @@
 """Training batches. Step n always reads the same windows, however many ranks divide them."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from contextlib import closing
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pgolf.data.loaders import Sequential, Streams
 from pgolf.data.shards import TokenStream
+from pgolf.errors import require
 from pgolf.system import ranks
+
+
+class Batches:
+    """The windows at `starts`, in turn. The next batch, expected to have `rows` too, is read while one is in use."""
+
+    def __init__(
+        self, stream: TokenStream, starts: Iterator[int], rows: int, window: int, device: torch.device
+    ) -> None:
+        self._stream, self._starts, self._window, self._device = stream, starts, window, device
+        self._drawn: list[int] = []  # starts that no step has taken yet
+        self._reader = ThreadPoolExecutor(1)
+        self._upcoming = self._reader.submit(self._read, rows)
+        self._rows = rows
+
+    def take(self, rows: int) -> Tensor:
+        """This rank's share of the next `rows` windows, as (share, window + 1) tokens."""
+        batch = self._upcoming.result()
+        if rows != self._rows:
+            batch, self._rows = self._read(rows), rows
+        del self._drawn[:rows]
+        self._upcoming = self._reader.submit(self._read, rows)
+        return batch.to(self._device, non_blocking=True)
+
+    def close(self) -> None:
+        self._reader.shutdown()
+
+    def _read(self, rows: int) -> Tensor:
+        self._drawn += islice(self._starts, max(0, rows - len(self._drawn)))
+        require(len(self._drawn) >= rows, "train.loader ran out of windows: its method starts must never end")
+        windows = [self._stream.read(self._drawn[row], self._window + 1) for row in ranks.share(rows)]
+        batch = torch.from_numpy(np.array(windows, np.int64))
+        if self._device.type != "cuda":
+            return batch
+        with torch.cuda.device(self._device):  # a new thread starts on device 0
+            return batch.pin_memory()
 
 
 def batches(
     stream: TokenStream, rows: int, window: int, device: torch.device, streams: bool = False, first_step: int = 0
 ) -> Generator[Tensor, None, None]:
-    """This rank's share of each step's rows, as (share, window + 1) tokens. The next is read while one is in use.
-
-    Rows follow one another through the text, unless `streams`: then each goes on from where it was in the last step.
-    """
-    mine = ranks.share(rows)
-    row_stride = len(stream) // rows if streams else window
-    step_stride = window if streams else rows * window
-
-    def read(step: int) -> Tensor:
-        starts = [row * row_stride + step * step_stride for row in mine]
-        batch = torch.from_numpy(np.array([stream.read(start, window + 1) for start in starts], np.int64))
-        if device.type != "cuda":
-            return batch
-        with torch.cuda.device(device):  # a new thread starts on device 0
-            return batch.pin_memory()
-
-    with ThreadPoolExecutor(1) as reader:
-        upcoming = reader.submit(read, first_step)
-        for step in count(first_step + 1):
-            batch, upcoming = upcoming.result(), reader.submit(read, step)
-            yield batch.to(device, non_blocking=True)
+    """Batches of one size. Rows follow one another through the text, unless they are `streams`."""
+    starts = (Streams() if streams else Sequential()).starts(stream.shards, window, rows)
+    with closing(Batches(stream, islice(starts, first_step * rows, None), rows, window, device)) as reader:
+        while True:
+            yield reader.take(rows)

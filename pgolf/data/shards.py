@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +78,11 @@ class TokenStream:
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    @property
+    def shards(self) -> list[range]:
+        """The positions that each covers."""
+        return [range(start, end) for start, end in pairwise(self._starts)]
 
     def read(self, start: int, count: int) -> np.ndarray:
         """`count` tokens from `start` on, going round again at the end."""

@@ -1,1 +1,1 @@
-"""One training loop, and what it steps: Muon, Adam, the schedule, the average."""
+"""One training loop, and what it steps: the objective, optimizers, schedules and the average."""

@@ -6,13 +6,15 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, islice, pairwise
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pgolf.data.batches import batches
+from pgolf.data.batches import Batches
+from pgolf.data.loaders import Sequential, Streams
 from pgolf.data.shards import TokenStream
 from pgolf.errors import require
 from pgolf.model.language_model import LanguageModel
@@ -20,12 +22,15 @@ from pgolf.system import ranks
 from pgolf.system.progress import log, progress
 from pgolf.system.runtime import Runtime
 from pgolf.training.optimizers import MuonAdam
+from pgolf.training.plugins import trying
 from pgolf.training.saving import Position, Saver, Snapshot
 from pgolf.training.schedule import Schedule
 from pgolf.training.stepper import Stepper
 from pgolf.training.watchdog import Watchdog
 
 _ADVICE = "try lower learning rates in optim"
+
+Validate = Callable[[LanguageModel, int, float], None]  # a copy of the model, the steps taken, and their seconds
 
 
 @dataclass(frozen=True)
@@ -48,18 +53,22 @@ def train(
     record: Callable[[dict[str, float]], None],
     clock: Callable[[], float] = time.perf_counter,
     saver: Saver | None = None,
+    validate: Validate | None = None,
 ) -> Training:
-    """Train `model` in place, and leave it on the CPU. `record` gets the points of the curves."""
+    """Train `model` in place, and leave it on the CPU. `record` gets the points of the curves.
+
+    Every rank calls `validate`, off the clock, every `schedule.val_every` steps and after the last.
+    """
     launched = clock()
     _announce_epochs(len(tokens), schedule)
     stepper = Stepper(model, schedule, optim, runtime)
     first = _get_ready(stepper, saver)
-    ready = clock()
-
-    monitor = _Monitor(lambda: clock() - (ready - first.seconds), schedule.log_every, record, saver)
-    steps = _take_steps(stepper, tokens, first, monitor, saver)
-    if stepper.ema:
-        stepper.ema.apply()
+    with closing(open_batches(tokens, schedule, runtime, first)) as data:
+        ready = clock()
+        monitor = _Monitor(clock, ready - first.seconds, schedule.log_every, record, saver)
+        validate = validate if schedule.val_every else None
+        steps, read = _take_steps(stepper, data, len(tokens), first, monitor, validate)
+    stepper.finish()
     runtime.synchronize()
     seconds = monitor.clock()
 
@@ -69,46 +78,85 @@ def train(
     require(finite, f"the weights are not finite after step {steps}; {_ADVICE}")
     step_ms = monitor.step_ms(otherwise=seconds / steps) if steps else None
     peak_gib = torch.cuda.max_memory_allocated() / 2**30 if runtime.cuda else None
-    epochs = steps / (len(tokens) / schedule.batch_tokens)
+    epochs = read / len(tokens)
     log.info(f"Training read its text {epochs:.2f} times")
     return Training(steps, seconds, ready - launched, step_ms, peak_gib, first.step or None, epochs)
 
 
+def open_batches(tokens: TokenStream, schedule: Schedule, runtime: Runtime, first: Position) -> Batches:
+    """The loader's windows, less those that were read before `first`."""
+    loader, window = schedule.loader, schedule.window
+    if loader is None:
+        loader = Streams() if schedule.tbptt else Sequential()
+    rows = schedule.stage(first.done).batch_tokens // window
+    with trying(type(loader), "starts"):
+        starts = islice(loader.starts(tokens.shards, window, schedule.rows(1)), first.read(schedule) // window, None)
+        opening = list(islice(starts, rows))
+        whole = len(opening) == rows and all(isinstance(start, Integral) for start in opening)
+        require(whole, "must yield positions in the text, as integers, without end")
+    return Batches(tokens, chain(opening, starts), rows, window, runtime.torch_device)
+
+
 def _take_steps(
-    stepper: Stepper, tokens: TokenStream, first: Position, monitor: "_Monitor", saver: Saver | None
-) -> int:
-    """From `first` until the schedule ends. Returns the number of the last step."""
-    schedule = stepper.schedule
-    step, done, saved_at = first.step, first.done, first.seconds
-    rows = schedule.rows(ranks.world_size())
-    data = batches(tokens, rows, schedule.window, stepper.runtime.torch_device, schedule.tbptt, step)
-    with progress("Training") as advance, closing(data), Watchdog(stepper.backward_passes) as watchdog:
+    stepper: Stepper, data: Batches, available: int, first: Position, monitor: "_Monitor", validate: Validate | None
+) -> tuple[int, int]:
+    """From `first` until the schedule ends. Returns the number of the last step, and the tokens read by then."""
+    schedule, saver = stepper.schedule, monitor.saver
+    step, done, saved_at, changed_at = first.step, first.done, first.seconds, first.changed_at
+    read = first.read(schedule)
+    with progress("Training") as advance, Watchdog(stepper.backward_passes) as watchdog:
         while True:
             elapsed, can_save, stopping = _agree(monitor.clock(), saver)
             left = schedule.steps_left(step, elapsed)
             if left < 1:
                 break
+            if validate and schedule.val_every and step > first.step and step % schedule.val_every == 0:
+                monitor.collect()
+                _validate(validate, stepper, step, monitor, watchdog)
+            position = Position(
+                step, elapsed, done, tokens=read if schedule.batch_schedule else None, changed_at=changed_at
+            )
             if saver and stopping:
                 monitor.collect()
-                _stop(saver, stepper, Position(step, elapsed, done), watchdog)
+                _stop(saver, stepper, position, watchdog)
             snapshot = None
             if can_save and schedule.save_seconds and elapsed - saved_at >= schedule.save_seconds:
-                snapshot = Snapshot.of(stepper, Position(step, elapsed, done))
+                snapshot = Snapshot.of(stepper, position)
                 saved_at = elapsed
 
-            done = max(done, step / (step + left))  # estimates from the clock jitter, and the loop must stay on
+            done = max(done, step / (step + left))  # estimates from the clock jitter, and no stage may come back
             advance(done)
-            stepper.loop(done >= schedule.loop_from)
-            lr_scale = schedule.lr_scale(step, left)
-            loss = _read_later(stepper(step, lr_scale, next(data)), monitor.clock)
-            if step == len(tokens) // schedule.batch_tokens:
+            stage = schedule.stage(done)
+            if stage.length != stepper.stage.length:
+                changed_at = step
+            stepper.enter(done)
+            lr_scale, boost = schedule.lr_scale(step, left), stage.lr_scale * schedule.warmth(step, changed_at)
+            batch = data.take(stage.batch_tokens // schedule.window)
+            loss = _read_later(stepper(step, lr_scale, batch, boost), monitor.clock)
+            if read <= available < read + stage.batch_tokens:
                 log.warning(f"The training text runs out in step {step + 1}, and starts again from the first shard")
             step += 1
+            read += stage.batch_tokens
             monitor.collect()
-            monitor.in_flight = _Launched(step, lr_scale, loss, snapshot)
+            monitor.in_flight = _Launched(step, boost * lr_scale, loss, snapshot)
         monitor.collect(last=True)
         ranks.barrier()  # or a rank that hangs in the last step would be waited for unwatched
-    return step
+        if validate:
+            _validate(validate, stepper, step, monitor, watchdog)
+    return step, read
+
+
+def _validate(validate: Validate, stepper: Stepper, step: int, monitor: "_Monitor", watchdog: Watchdog) -> None:
+    """Nothing of it reaches training: neither its time, nor its random numbers, nor a compiled graph."""
+    runtime = stepper.runtime
+    runtime.synchronize()
+    seconds = monitor.clock()
+    devices = [runtime.torch_device.index] if runtime.cuda else []
+    with watchdog.slow(math.inf), torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
+        validate(stepper.model_copy(), step, seconds)
+        runtime.synchronize()
+        ranks.barrier()
+    monitor.began += monitor.clock() - seconds
 
 
 class _Launched(NamedTuple):
@@ -122,17 +170,23 @@ class _Launched(NamedTuple):
 class _Monitor:
     """Looks at each step one step late, while the GPU is busy with the next."""
 
-    clock: Callable[[], float]  # seconds of training so far
+    now: Callable[[], float]
+    began: float  # as if training had never paused
     log_every: int
     record: Callable[[dict[str, float]], None]
     saver: Saver | None
     in_flight: _Launched | None = None
     ends: list[float] = field(default_factory=list)
 
+    def clock(self) -> float:
+        """Seconds of training so far."""
+        return self.now() - self.began
+
     def collect(self, last: bool = False) -> None:
         if self.in_flight is None:
             return
         step, lr_scale, read_loss, before = self.in_flight
+        self.in_flight = None
         loss, seconds = read_loss()
         self.ends.append(seconds)
         require(math.isfinite(loss), f"the loss is {loss} at step {step}; {_ADVICE}")
@@ -149,10 +203,12 @@ class _Monitor:
 
 
 def _announce_epochs(tokens: int, schedule: Schedule) -> None:
-    text = f"The training text has {tokens:,} tokens, enough for {tokens // schedule.batch_tokens:,} steps"
+    text = f"The training text has {tokens:,} tokens"
+    if not schedule.batch_schedule:
+        text += f", enough for {tokens // schedule.batch_tokens:,} steps"
     if schedule.steps is not None:
         bound = "" if schedule.seconds is None else "at most "
-        text += f": {schedule.steps:,} steps read it {bound}{schedule.steps * schedule.batch_tokens / tokens:.2f} times"
+        text += f": {schedule.steps:,} steps read it {bound}{schedule.tokens(schedule.steps) / tokens:.2f} times"
     log.info(text)
 
 

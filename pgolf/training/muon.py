@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import cycle
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,16 @@ def orthogonalise(matrices: Tensor, coefficients: Coefficients) -> Tensor:
     return x.mT if tall else x
 
 
+def normalise_neurons(updates: Tensor, second_moment: Tensor, beta: float) -> Tensor:
+    """NorMuon: even out the rows, or columns, by their running mean square, and keep each matrix's norm."""
+    exact = updates.float()
+    across = 1 if second_moment.shape[1] == 1 else 2
+    second_moment.lerp_(exact.square().mean(across, keepdim=True), 1 - beta)
+    even = exact * second_moment.clamp(min=1e-10).rsqrt()
+    before, after = (torch.linalg.matrix_norm(each, keepdim=True) for each in (exact, even))
+    return (even * (before / after.clamp(min=1e-10))).to(updates.dtype)
+
+
 class Muon:
     """Matrices of one shape are a bucket, and each rank orthogonalises its part of each. `equalise_rows` is MuonEq-R.
 
@@ -33,7 +44,13 @@ class Muon:
     """
 
     def __init__(
-        self, matrices: Iterable[Tensor], coefficients: Coefficients, equalise_rows: bool, dtype: torch.dtype
+        self,
+        matrices: Iterable[Tensor],
+        coefficients: Coefficients,
+        equalise_rows: bool,
+        dtype: torch.dtype,
+        normuon_beta: float | None = None,
+        cautious: bool = False,
     ) -> None:
         by_shape = defaultdict(list)
         for matrix in matrices:
@@ -43,6 +60,8 @@ class Muon:
             bucket[0].new_zeros(collectives.each(len(bucket)), *bucket[0].shape) for bucket in self.buckets
         ]
         self.coefficients, self.equalise_rows, self.dtype = coefficients, equalise_rows, dtype
+        self.normuon_beta, self.cautious = normuon_beta, cautious
+        self.second_moments = [] if normuon_beta is None else list(map(_zero_for_each_neuron, self.velocities))
 
     def gradients(self) -> list[Later]:
         """This rank's part of each bucket, summed over ranks."""
@@ -50,13 +69,16 @@ class Muon:
 
     def updates(self, gradients: list[Later], momentum: float) -> list[Later]:
         updates = []
-        for bucket, velocity, arrived in zip(self.buckets, self.velocities, gradients, strict=True):
+        for index, (velocity, arrived) in enumerate(zip(self.velocities, gradients, strict=True)):
             gradient = arrived()
             torch.add(gradient, velocity, alpha=momentum, out=velocity)
             update = gradient.add_(velocity, alpha=momentum).to(self.dtype)
             if self.equalise_rows:
                 update = F.normalize(update, dim=-1, eps=1e-7)
-            updates.append(collectives.gather(orthogonalise(update, self.coefficients), len(bucket)))
+            update = orthogonalise(update, self.coefficients)
+            if self.normuon_beta is not None:
+                update = normalise_neurons(update, self.second_moments[index], self.normuon_beta)
+            updates.append(collectives.gather(update, len(self.buckets[index])))
         return updates
 
     @torch.no_grad()
@@ -65,15 +87,24 @@ class Muon:
             rows, columns = bucket[0].shape
             # With the weights' dtype and strides, the whole bucket is one launch.
             update = arrived().to(bucket[0].dtype, memory_format=torch.contiguous_format, copy=True)
-            torch._foreach_mul_(bucket, 1 - lr * weight_decay)
+            if self.cautious:  # only where the update also moves the weight towards 0
+                weights = torch.stack(bucket)
+                torch._foreach_add_(bucket, (weights * (update * weights >= 0)).unbind(), alpha=-lr * weight_decay)
+            else:
+                torch._foreach_mul_(bucket, 1 - lr * weight_decay)
             torch._foreach_add_(bucket, update.unbind(), alpha=-lr * math.sqrt(max(1, rows / columns)))
 
     def state(self) -> list[Tensor]:
-        """Each bucket's velocities from all ranks, so that any number of ranks can go on from them."""
-        return [
-            collectives.gather(part, len(bucket))() for part, bucket in zip(self.velocities, self.buckets, strict=True)
-        ]
+        """Each bucket's velocities, then any second moments, from all ranks: any number of ranks can go on from them."""
+        parts = zip(self.velocities + self.second_moments, cycle(self.buckets))
+        return [collectives.gather(part, len(bucket))() for part, bucket in parts]
 
     def restore(self, state: list[Tensor]) -> None:
-        for velocity, whole in zip(self.velocities, state, strict=True):
-            velocity.copy_(collectives.padded(list(whole)).chunk(ranks.world_size())[ranks.rank()])
+        for part, whole in zip(self.velocities + self.second_moments, state, strict=True):
+            part.copy_(collectives.padded(list(whole)).chunk(ranks.world_size())[ranks.rank()])
+
+
+def _zero_for_each_neuron(matrices: Tensor) -> Tensor:
+    """For each row, or each column if there are more of those."""
+    count, rows, columns = matrices.shape
+    return matrices.new_zeros((count, rows, 1) if rows >= columns else (count, 1, columns))

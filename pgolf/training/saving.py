@@ -4,7 +4,7 @@ import json
 import shlex
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +16,13 @@ from torch import Tensor
 
 from pgolf.errors import UserError, require
 from pgolf.formats.checkpoint import check_version, checksum, refusing
-from pgolf.settings import Natural, NonNegative, Settings, Share
+from pgolf.settings import Natural, NonNegative, Settings, Share, added, in_use
 from pgolf.system import ranks
 from pgolf.system.files import replacing
 from pgolf.system.progress import log
 from pgolf.system.signals import Signals
+from pgolf.training import torch_optimizer
+from pgolf.training.schedule import Schedule
 from pgolf.training.stepper import Stepper
 
 VERSION = 1
@@ -28,9 +30,15 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Position(Settings):
-    step: Natural = 0  # steps taken, which also says where the next batch lies
+    step: Natural = 0  # steps taken
     seconds: NonNegative = 0.0  # of the clock, spent on them
     done: Share = 0.0  # of the run, as estimated at the last of them
+    tokens: Natural | None = added(None)  # that they read, where the batch's size changes
+    changed_at: Natural | None = added(None)  # the first step at the present sequence length, if that has changed
+
+    def read(self, schedule: Schedule) -> int:
+        """Tokens so far, which says where the next batch lies."""
+        return self.step * schedule.batch_tokens if self.tokens is None else self.tokens
 
 
 class Snapshot(NamedTuple):
@@ -75,11 +83,11 @@ class Saver(AbstractContextManager["Saver"]):
             description = json.loads(metadata["pgolf_resume"])
             require(description.pop("inputs") == self.inputs, "it is of a run with another model, schedule or text")
             position = Position(**description)
-            stepper.loop(position.done >= stepper.schedule.loop_from)
+            stepper.enter(position.done)
             wanted = {name: list(tensor.shape) for name, tensor in stepper.state().items()}
             found = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-            require(found == wanted, "its tensors do not fit the model")  # before any is read
-            tensors = {name: file.get_tensor(name) for name in wanted}
+            require(_foreseen(found) == _foreseen(wanted), "its tensors do not fit the model")  # before any is read
+            tensors = {name: file.get_tensor(name) for name in found}
             intact = checksum(metadata["pgolf_resume"], tensors) == metadata["checksum"]
             require(intact, "its checksum is wrong: it is corrupt")
             stepper.restore(tensors, position.step)
@@ -106,7 +114,7 @@ class Saver(AbstractContextManager["Saver"]):
         # NumPy takes one core, where PyTorch would take all of them from the ranks.
         floats = (tensor.numpy() for tensor in tensors.values() if tensor.dtype == torch.float32)
         require(all(np.isfinite(values).all() for values in floats), f"{failure}: it left NaN or infinity")
-        description = json.dumps(asdict(position) | {"inputs": self.inputs})
+        description = json.dumps(in_use(position) | {"inputs": self.inputs})
         metadata = {"version": str(VERSION), "pgolf_resume": description, "checksum": checksum(description, tensors)}
         try:
             with replacing(self.path) as draft:
@@ -114,3 +122,8 @@ class Saver(AbstractContextManager["Saver"]):
         except (OSError, safetensors.SafetensorError) as error:
             raise UserError(f"{failure}: {error}") from None
         self._has_saved = True
+
+
+def _foreseen(shapes: dict[str, list[int]]) -> dict[str, list[int]]:
+    """Those that are known before the first step."""
+    return {name: shape for name, shape in shapes.items() if not name.startswith(torch_optimizer.PREFIX)}

@@ -1,17 +1,33 @@
 """The `train` component: the size of a step, when the run ends, and what changes on the way."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Annotated
+from itertools import pairwise
+from typing import Annotated, NamedTuple
 
+from pgolf.data.loaders import Loader
 from pgolf.errors import require
-from pgolf.settings import Between, Count, Decay, Natural, Positive, Settings, Share
+from pgolf.model.architecture import Architecture
+from pgolf.settings import Between, Count, Decay, Natural, NonNegative, Positive, Settings, Share, added
+from pgolf.training.averaging import Averaging
+from pgolf.training.curves import Curve, check_timeline, try_curve
+from pgolf.training.objective import Objective
 
 Bits = Annotated[int, Between(2, 8)]
 Window = Annotated[int, Between(1, 1 << 20)]
 
 # When a step is launched, the one before it may have only just begun on the GPU. Half a step more is for jitter.
 _STEPS_IN_HAND = 2.5
+
+
+class Stage(NamedTuple):
+    """A part of the run in which every step is the same work."""
+
+    looping: bool
+    length: int | None  # of a sequence; None leaves it to the model's segment, or to the window
+    batch_tokens: int
+    lr_scale: float
 
 
 @dataclass(frozen=True)
@@ -32,19 +48,72 @@ class Schedule(Settings):
     tbptt: bool
     log_every: Count
     save_seconds: Positive | None
+    val_every: Count | None = added(None)
+    objective: Objective | None = added(None)
+    averaging: Averaging | None = added(None)  # in place of `ema_decay`
+    loader: Loader | None = added(None)
+    lr_schedule: Curve | None = added(None)  # in place of the warm-down
+    length_schedule: list[list[NonNegative]] = added([])
+    batch_schedule: list[list[NonNegative]] = added([])
+    warmup_steps: Natural = added(0)
+    rewarm_steps: Natural = added(0)
 
     def check(self) -> None:
         require(self.steps is not None or self.seconds is not None, "set steps or seconds, or the run never ends")
+        check_timeline("length_schedule", self.length_schedule, "progress", "tokens")
+        check_timeline("batch_schedule", self.batch_schedule, "progress", "tokens", "rate multiplier")
+        for _, tokens, *_ in self.length_schedule + self.batch_schedule:
+            require(
+                isinstance(tokens, int) and tokens > 0, f"a schedule's tokens must be 1 or more, and whole: {tokens}"
+            )
+        for key in ("loader", "length_schedule", "batch_schedule"):
+            require(
+                not (self.tbptt and getattr(self, key)), f"tbptt keeps each row on one stream, so it takes no {key}"
+            )
+        if self.lr_schedule:
+            try_curve(self.lr_schedule)
+
+    def check_model(self, architecture: Architecture) -> None:
+        if architecture.segment is None:  # so windows are cut into sequences
+            for _, length in self.length_schedule:
+                require(
+                    not self.window % length,
+                    f"{length} in train.length_schedule must divide train.window={self.window}",
+                )
 
     def rows(self, ranks: int) -> int:
-        """Windows in a step, if the batch can be cut into them and divided among the ranks."""
-        rows, spare = divmod(self.batch_tokens, self.window)
-        require(not spare, f"train.batch_tokens={self.batch_tokens} is not a multiple of train.window={self.window}")
-        require(self.micro_batch_tokens >= self.window, f"train.micro_batch_tokens must be at least {self.window}")
-        require(
-            rows >= ranks, f"train.batch_tokens={self.batch_tokens} makes {rows} windows, too few for {ranks} ranks"
-        )
-        return rows
+        """Windows in `batch_tokens`, if every stage's batch can be cut into windows and divided among the ranks."""
+        sizes = {f"train.batch_tokens={self.batch_tokens}": self.batch_tokens}
+        sizes |= {f"{tokens} in train.batch_schedule": int(tokens) for _, tokens, _ in self.batch_schedule}
+        for name, tokens in sizes.items():
+            rows, spare = divmod(tokens, self.window)
+            require(not spare, f"{name} is not a multiple of train.window={self.window}")
+            require(self.micro_batch_tokens >= self.window, f"train.micro_batch_tokens must be at least {self.window}")
+            require(rows >= ranks, f"{name} makes {rows} windows, too few for {ranks} ranks")
+        return self.batch_tokens // self.window
+
+    def stage(self, progress: float) -> Stage:
+        stage = Stage(progress >= self.loop_from, None, self.batch_tokens, 1.0)
+        for start, length in self.length_schedule:
+            if progress >= start:
+                stage = stage._replace(length=int(length))
+        for start, tokens, lr_scale in self.batch_schedule:
+            if progress >= start:
+                stage = stage._replace(batch_tokens=int(tokens), lr_scale=lr_scale)
+        return stage
+
+    def stages(self) -> list[tuple[float, float]]:
+        """The progress at which each starts and ends."""
+        starts = {0, self.loop_from, *(entry[0] for entry in self.length_schedule + self.batch_schedule)}
+        return list(pairwise([*sorted(starts), 1]))
+
+    def tokens(self, steps: int) -> int:
+        """What a run of so many steps reads, if it is their count that ends it."""
+        total = 0
+        for start, end in self.stages():
+            first, last = (bisect_left(range(steps), edge, key=lambda step: step / steps) for edge in (start, end))
+            total += (last - first) * self.stage(start).batch_tokens
+        return total
 
     def steps_left(self, step: int, elapsed: float) -> float:
         """Steps still to take, this one included. Whichever of the count and the clock is nearer ends the run."""
@@ -54,10 +123,19 @@ class Schedule(Settings):
         return left
 
     def lr_scale(self, step: int, left: float) -> float:
-        """The multiplier of every learning rate: 1, then falling linearly towards 0, as far as `min_rate`."""
+        """The multiplier of every learning rate: the curve, or 1 and then a linear fall. It stops at `min_rate`."""
+        if self.lr_schedule:
+            return max(self.lr_schedule.at(step / (step + left)), self.min_rate)
         if math.isinf(left):
             return 1.0
         warmdown = self.warmdown_share * (step + left)
         if self.warmdown_steps is not None:
             warmdown = min(warmdown, self.warmdown_steps)
         return max(left / max(left, warmdown), self.min_rate)
+
+    def warmth(self, step: int, changed_at: int | None) -> float:
+        """A further multiplier, which rises to 1 at the start, and again from the step at which the length changed."""
+        warmth = min(1, (step + 1) / max(1, self.warmup_steps))
+        if changed_at is not None:
+            warmth *= min(1, (step - changed_at + 1) / max(1, self.rewarm_steps))
+        return warmth

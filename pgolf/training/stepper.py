@@ -3,19 +3,26 @@
 import copy
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from pgolf.errors import require
 from pgolf.model.language_model import EMBEDDING, LanguageModel
 from pgolf.model.parts import State, map_state
 from pgolf.model.working_copy import WorkingCopy
 from pgolf.system import ranks
 from pgolf.system.runtime import Runtime
-from pgolf.training.ema import EMA
+from pgolf.training.averaging import EMA, Average
+from pgolf.training.objective import Objective
 from pgolf.training.optimizers import MuonAdam
+from pgolf.training.plugins import trying
 from pgolf.training.schedule import Schedule
+
+_OBJECTIVE = "objective"  # a part of the model while it trains, so that its weights are treated like any other
+_MOST_GRAPHS = 128  # one for each stage and shape of micro-batch. PyTorch's own limit is 8
 
 
 class Stepper:
@@ -25,9 +32,15 @@ class Stepper:
 
     def __init__(self, model: LanguageModel, schedule: Schedule, optim: MuonAdam, runtime: Runtime) -> None:
         self.schedule, self.optim, self.runtime = schedule, optim, runtime
-        self._rows = ranks.share(schedule.rows(ranks.world_size()))
+        schedule.check_model(model.architecture)
+        self._rows = ranks.share(schedule.rows(ranks.world_size()))  # TBPTT's, which never change
         self._micro_rows = schedule.micro_batch_tokens // schedule.window
+        self.stage, self._progress = schedule.stage(0), 0.0
+        if schedule.objective:
+            model.add_module(_OBJECTIVE, _built(schedule.objective, model))
         self.weights = WorkingCopy(model, runtime)
+        if schedule.objective:
+            self._try_objective()
         self.loss = _loss
         self._passes = 0
         self._pass_ends: deque[torch.cuda.Event] = deque(maxlen=4)  # the host is at most two steps ahead
@@ -36,25 +49,30 @@ class Stepper:
             self.loss = torch.compile(_loss, fullgraph=True, dynamic=False)
         self._start_optimizing()
 
-    def __call__(self, index: int, lr_scale: float, batch: Tensor) -> Tensor:
-        """`batch` is this rank's rows. Returns the mean loss over all ranks."""
+    def __call__(self, index: int, lr_scale: float, batch: Tensor, boost: float = 1.0) -> Tensor:
+        """`batch` is this rank's rows. Returns the mean loss over all ranks.
+
+        `boost` multiplies the learning rates too, but rounding and averaging go by `lr_scale` alone.
+        """
         self.weights.refresh(self._rounded if lr_scale < self.schedule.qat_below else None)
         loss = self.accumulate(batch)
         self._passes += 1
         if loss.is_cuda and ranks.grouped():
             self._pass_ends.append(torch.cuda.current_stream().record_event())
-        self.optimizers.step(index, lr_scale)
-        if self.ema:
-            self.ema.update()
+        if self.optim.decay_schedule:
+            self.optimizers.decay_scale = self.optim.decay_schedule.at(self._progress)
+        self.optimizers.step(index, boost * lr_scale)
+        if self.average:
+            self.average.update(index + 1, lr_scale)
         return ranks.all_reduce(loss)
 
     def accumulate(self, batch: Tensor) -> Tensor:
         """Forward and backward over every micro-batch. Returns this rank's part of the mean loss."""
         total = batch.new_zeros((), dtype=torch.float32)
         for index, rows in enumerate(batch.split(self._micro_rows)):
-            inputs, targets = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
+            inputs, targets = self._sequences(rows[:, :-1]), self._sequences(rows[:, 1:])
             loss, self.carried[index] = self.loss(self.weights.model, inputs, targets, self._before(index, len(rows)))
-            loss = loss / self.schedule.batch_tokens
+            loss = loss / self.stage.batch_tokens
             self.weights.backward(loss)
             total += loss.detach()
         return total
@@ -63,26 +81,51 @@ class Stepper:
         """Steps whose backward pass the device has ended. Any thread may ask."""
         return self._passes - sum(not end.query() for end in list(self._pass_ends))
 
+    def enter(self, progress: float) -> None:
+        """Take the next steps as they are at this share of the run."""
+        self.stage, self._progress = self.schedule.stage(progress), progress
+        self.loop(self.stage.looping)
+        model, full = self.weights.model, self.weights.master.architecture
+        if full.segment and (segment := self.stage.length or full.segment) != model.architecture.segment:
+            model.architecture = replace(full, segment=segment)
+
     def loop(self, looping: bool) -> None:
         model = self.weights.model
         if (visits := model.architecture.visits(looping)) != model.visits:
             model.visits, self.carried = visits, {}
 
     def warm_up(self) -> None:
-        """Compile and load every kernel of every phase, on random tokens, and undo the effects."""
-        model = self.weights.master
+        """Compile and load every kernel of every stage, on random tokens, and undo the effects."""
+        model, window = self.weights.master, self.schedule.window
         initial = copy.deepcopy(model.state_dict())
-        shape = len(self._rows), self.schedule.window + 1
-        for looping, lr_scale in ((self.schedule.loop_from == 0, 1.0), (True, 0.0)):
-            self.loop(looping)
-            self(0, lr_scale, torch.randint(model.embed.num_embeddings, shape, device=self.runtime.torch_device))
+        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+            for start, _ in self.schedule.stages():
+                self.enter(start)
+                shape = len(ranks.share(self.stage.batch_tokens // window)), window + 1
+                for lr_scale in (1.0, 0.0):  # the second rounds the weights
+                    self(0, lr_scale, self._random_tokens(shape))
+        self.enter(0)
         model.load_state_dict(initial)
         self._start_optimizing()
         self.runtime.synchronize()
 
+    def model_copy(self) -> LanguageModel:
+        """The weights as they are now, not averaged, and the layer loop as it is now."""
+        model = copy.deepcopy(self.weights.master)
+        model.visits = list(self.weights.model.visits)
+        return self._without_objective(model)
+
+    def finish(self) -> None:
+        """Leave the model as it is to be stored."""
+        if self.average:
+            self.average.apply()
+        self._without_objective(self.weights.master)
+
     def state(self) -> dict[str, Tensor]:
         """All that the next step depends on, the same on every rank. The next step overwrites it."""
         state = self._weights() | self.optimizers.state()
+        if self.average and self.schedule.averaging:  # that of `ema_decay` moves in every step
+            state["average_count"] = torch.tensor([self.average.count])
         for index, pieces in enumerate(zip(*map(_tensors, self._all_before()), strict=True)):
             whole = pieces[0].new_zeros(self.schedule.rows(1), *pieces[0].shape[1:])
             whole[self._rows.start : self._rows.stop] = torch.cat(pieces)
@@ -90,17 +133,41 @@ class Stepper:
         return state
 
     def restore(self, state: dict[str, Tensor], steps: int) -> None:
-        """Go on after `steps` steps. The layer loop must be as it was when `state` was taken."""
+        """Go on after `steps` steps. The stage must be as it was when `state` was taken."""
         for name, tensor in self._weights().items():
             tensor.copy_(state[name])
         self.optimizers.restore(state)
-        if self.ema:
-            self.ema.updates = steps
+        if self.average:
+            self.average.count = int(state.get("average_count", steps))
         for index, before in enumerate(self._all_before()):
             rows = self._rows[index * self._micro_rows :][: self._micro_rows]
             stored = (state[f"tbptt/{part}"][rows.start : rows.stop] for part in count())
             if before is not None:
                 self.carried[index] = _filled(before, stored)
+
+    def _sequences(self, rows: Tensor) -> Tensor:
+        """A model that has a segment shortens its sequences itself."""
+        if self.stage.length and not self.weights.model.architecture.segment:
+            rows = rows.reshape(-1, self.stage.length)
+        return rows.contiguous()
+
+    def _random_tokens(self, shape: tuple[int, int]) -> Tensor:
+        return torch.randint(self.weights.master.embed.num_embeddings, shape, device=self.runtime.torch_device)
+
+    def _try_objective(self) -> None:
+        model = self.weights.model
+        objective = model.get_submodule(_OBJECTIVE)
+        inputs = torch.zeros(1, min(self.schedule.window, 256), dtype=torch.int64, device=self.runtime.torch_device)
+        hidden, _ = model(inputs)
+        with trying(type(objective), "forward"):
+            loss = objective(model, hidden, inputs, inputs)
+            require(isinstance(loss, Tensor) and loss.ndim == 0, "must return the summed loss, as a tensor of shape ()")
+            require(loss.requires_grad, "must return a loss that has a gradient")
+
+    def _without_objective(self, model: LanguageModel) -> LanguageModel:
+        if self.schedule.objective:
+            delattr(model, _OBJECTIVE)
+        return model
 
     def _before(self, index: int, rows: int) -> State | None:
         """The state that a micro-batch starts from."""
@@ -116,8 +183,8 @@ class Stepper:
     def _weights(self) -> dict[str, Tensor]:
         master = self.weights.master
         named = {f"model/{name}": tensor for name, tensor in master.state_dict().items()}
-        if self.ema:
-            for (name, _), value in zip(master.named_parameters(), self.ema.values, strict=True):
+        if self.average:
+            for (name, _), value in zip(master.named_parameters(), self.average.values, strict=True):
                 named[f"average/{name}"] = value
         return named
 
@@ -125,17 +192,36 @@ class Stepper:
         model, decay = self.weights.master, self.schedule.ema_decay
         self.carried = {}
         self.optimizers = self.optim.build(model, self.runtime)
-        self.ema = None if decay is None else EMA(model.parameters(), decay)
+        for method in ("step", "state", "restore"):
+            require(
+                hasattr(self.optimizers, method),
+                f"{type(self.optim).__name__}.build returned no Optimizers: {method} is missing",
+            )
+        averaging = self.schedule.averaging
+        if averaging is None and decay is not None:
+            averaging = EMA(decay)
+        self.average = Average(model.parameters(), averaging) if averaging else None
 
     def _rounded(self, name: str, weight: Tensor) -> Tensor:
+        if name.partition(".")[0] == _OBJECTIVE:  # which is never packed
+            return weight
         bits = self.schedule.qat_embedding_bits if name == EMBEDDING else self.schedule.qat_bits
         scale = weight.abs().amax(1, keepdim=True).clamp_(min=1e-12) / (2 ** (bits - 1) - 1)
         return (weight / scale).round_().mul_(scale)
 
 
+def _built(objective: Objective, model: LanguageModel) -> nn.Module:
+    with trying(type(objective), "build"):
+        module = objective.build(model.architecture)
+        require(isinstance(module, nn.Module), f"must return an nn.Module, not {type(module).__name__}")
+    return module
+
+
 def _loss(model: LanguageModel, inputs: Tensor, targets: Tensor, state: State | None) -> tuple[Tensor, State | None]:
     hidden, after = model(inputs, state)
     carried = None if state is None else map_state(lambda part: part.detach().contiguous(), model.recent(after, 0))
+    if hasattr(model, _OBJECTIVE):
+        return getattr(model, _OBJECTIVE)(model, hidden, inputs, targets), carried
     return model.nats(hidden, targets).sum(), carried
 
 

@@ -30,7 +30,7 @@ class Watchdog:
     def __init__(self, backward_passes: Callable[[], int]) -> None:
         self._backward_passes = backward_passes
         self._patience = ranks.patience()
-        self._looks_allowed = _LOOKS
+        self._looks_allowed: float = _LOOKS
         self._ended = threading.Event()
         self._messenger = ThreadPoolExecutor(1)  # the store and the GPU's driver may hang too
 
@@ -43,9 +43,9 @@ class Watchdog:
         self._ended.set()
 
     @contextmanager
-    def slow(self) -> Iterator[None]:
-        """For work that may keep ranks apart for minutes. The block must end with a collective."""
-        self._looks_allowed = _SLOW * _LOOKS
+    def slow(self, times: float = _SLOW) -> Iterator[None]:
+        """For work that may keep ranks apart for so many `times` the patience. The block must end with a collective."""
+        self._looks_allowed = times * _LOOKS
         try:
             yield
         finally:

@@ -10,7 +10,7 @@ from tiny import CPU, LOOPED, MODEL, TINY, configured, stream_of
 
 from pgolf.formats.registry import ROOT
 from pgolf.model.language_model import LanguageModel
-from pgolf.training.ema import EMA
+from pgolf.training.averaging import EMA, Average
 from pgolf.training.loop import train
 
 QUINTIC = ((3.4445, -4.7750, 2.0315),) * 5
@@ -111,11 +111,11 @@ def test_steps_follow_the_published_formulas(recipe, kind):
 @pytest.mark.parametrize("decay", [0.5, 0.9965])
 def test_the_average_is_the_published_one_less_its_share_of_the_initial_weights(decay):
     weight = torch.randn(5)
-    average, initial = EMA([weight], decay), weight.double()
+    average, initial = Average([weight], EMA(decay)), weight.double()
     published = initial
     for step in range(1, 30):
         weight.normal_()
-        average.update()
+        average.update(step, 1.0)
         published = decay * published + (1 - decay) * weight.double()
         expected = (published - decay**step * initial) / (1 - decay**step)
         torch.testing.assert_close(average.values[0], expected.float())

@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from pgolf.errors import UserError
 from pgolf.system import ranks
 from pgolf.system.progress import logging_to
-from pgolf.training.ema import EMA
+from pgolf.training.averaging import EMA, Average
 from pgolf.training.loop import train
 from pgolf.training.muon import Muon
 from pgolf.training.saving import Saver
@@ -60,20 +60,20 @@ def test_every_parameter_has_one_optimizer():
 
 def test_the_average_is_float32():
     weight = torch.ones(1, dtype=torch.bfloat16)
-    average = EMA([weight], 0.997)
+    average = Average([weight], EMA(0.997))
     for value in (1.0, 1.5):
         weight.fill_(value)
-        for _ in range(1000):
-            average.update()
+        for step in range(1000):
+            average.update(step + 1, 1.0)
     assert average.values[0].item() == pytest.approx(1.5 - 0.5 * 0.997**1000 / (1 + 0.997**1000), abs=1e-4)
 
 
 def test_the_average_forgets_the_initial_weights():
     weight = torch.full([1], 7.0)
-    average = EMA([weight], 0.997)
+    average = Average([weight], EMA(0.997))
     weight.fill_(2)
-    for _ in range(20):
-        average.update()
+    for step in range(20):
+        average.update(step + 1, 1.0)
     assert average.values[0].item() == 2
 
 
