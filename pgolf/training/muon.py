@@ -95,7 +95,7 @@ class Muon:
             torch._foreach_add_(bucket, update.unbind(), alpha=-lr * math.sqrt(max(1, rows / columns)))
 
     def state(self) -> list[Tensor]:
-        """Each bucket's velocities, then any second moments, from all ranks: any number of ranks can go on from them."""
+        """Each bucket's velocities, then any second moments, whole, so that any number of ranks can go on."""
         parts = zip(self.velocities + self.second_moments, cycle(self.buckets))
         return [collectives.gather(part, len(bucket))() for part, bucket in parts]
 
