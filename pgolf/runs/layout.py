@@ -16,7 +16,7 @@ from pgolf.system.files import write_atomically
 
 RESULT, CURVES, DOCUMENTS, TENSORS = "result.json", "curves.jsonl", "documents.csv", "tensors.csv"
 POSITIONS, CONFIG, ORIGIN, LOG = "positions.csv", "config.yaml", "origin.json", "run.log"
-RESUME, LOCK = "resume.safetensors", ".lock"
+VALIDATION, RESUME, LOCK = "validation.jsonl", "resume.safetensors", ".lock"
 
 
 def in_natural_order(folder: Path) -> str:

@@ -51,6 +51,8 @@ class Result(Settings):
     inputs: str | None = None  # a fingerprint of model, text and tokenizer, by which a later attempt knows the run
     reused: bool = False  # whether another arm's work was read, so that the seconds are too low
 
+    init: str | None = None  # the run or file whose weights it began from; no clock here includes their training
+
     # Training: the fields of `Training`.
     steps: Natural | None = None
     train_seconds: NonNegative | None = None
