@@ -7,3 +7,4 @@ value_silu: true
 rope_channels: null  # of each head; null for all
 exclude_self: false  # XSA
 gate_scale: null     # turns on the sparse gate, and scales its logit
+window: null         # a token sees at most so many before it

@@ -45,9 +45,7 @@ class Checkpoint:
     def from_description(cls, description: dict[str, Any], config_dirs: Sequence[Path]) -> "Checkpoint":
         """Its model has shapes but no memory yet, so an absurd description costs nothing."""
         require("${" not in json.dumps(description), "its settings hold an interpolation, and must be plain data")
-        stored = description["model"]
-        mixers = {letter: from_stored("mixer", mixer, config_dirs) for letter, mixer in stored["mixers"].items()}
-        model = outline(Architecture(**stored | {"mixers": mixers}))
+        model = outline(_architecture(description["model"], config_dirs))
         data = from_stored("data", description["data"], config_dirs)
         return cls(model, data, int(description["window"]), description["tokenizer_sha256"])
 
@@ -82,6 +80,15 @@ class Checkpoint:
             if tokenizer is None:
                 return checkpoint
             return checkpoint.with_tokenizer(Tokenizer(tokenizer.numpy().tobytes()))
+
+
+def _architecture(stored: dict[str, Any], config_dirs: Sequence[Path]) -> Architecture:
+    settings = dict(stored)
+    for key, group in {"mixers": "mixer", "mlps": "model/mlp"}.items():
+        settings[key] = {letter: from_stored(group, part, config_dirs) for letter, part in stored.get(key, {}).items()}
+    for key in stored.keys() & {"embedding", "mlp", "head"}:
+        settings[key] = from_stored(f"model/{key}", stored[key], config_dirs)
+    return Architecture(**settings)
 
 
 def outline(architecture: Architecture) -> LanguageModel:

@@ -20,7 +20,7 @@ from pgolf.kernels.norm import rms_norm
 from pgolf.kernels.rotary import rotate, rotation
 from pgolf.model.documents import GATE_CHANNELS, Segments, small_gate
 from pgolf.model.parts import Matrix, Mixer, MixerSettings, Size
-from pgolf.settings import Positive
+from pgolf.settings import Natural, Positive, added
 from pgolf.system.runtime import Runtime
 
 
@@ -37,6 +37,7 @@ class Attention(MixerSettings):
     rope_channels: Size | None = None  # None: all of a head's
     exclude_self: bool = False  # XSA: remove from a head's output the direction of the token's own value
     gate_scale: Positive | None = None  # γ of the sparse gate on each head; None: no gate
+    window: Natural | None = added(None)  # a token sees at most so many before it
 
     def check(self) -> None:
         require(self.heads % self.kv_heads == 0, f"kv_heads={self.kv_heads} must divide heads={self.heads}")
@@ -71,6 +72,7 @@ class AttentionMixer(Mixer):
         super().__init__()
         self.settings = settings
         self.head_size = width // settings.heads
+        self.value_width = settings.kv_heads * self.head_size
         self.segment_attention = segment_attention
         self.query = Matrix(width, width)
         self.key = Matrix(width, settings.kv_heads * self.head_size)
@@ -79,9 +81,13 @@ class AttentionMixer(Mixer):
         self.query_gain = nn.Parameter(torch.full([settings.heads], float(settings.query_gain)))
         self.gate = nn.Parameter(torch.zeros(settings.heads, GATE_CHANNELS)) if settings.gate_scale else None
 
-    def forward(self, x: Tensor, segments: Segments | None, state: Cache | None) -> tuple[Tensor, Cache]:
+    def forward(
+        self, x: Tensor, segments: Segments | None, state: Cache | None, value_embeddings: Tensor | None = None
+    ) -> tuple[Tensor, Cache]:
         settings, length = self.settings, x.shape[1]
         query, key, value = (m(x).unflatten(-1, (-1, self.head_size)) for m in (self.query, self.key, self.value))
+        if value_embeddings is not None:
+            value = value + value_embeddings.unflatten(-1, (-1, self.head_size))
         if settings.value_silu:
             value = F.silu(value)
         positions = torch.arange(length, device=x.device)[None] + (0 if state is None else state.position)
@@ -89,6 +95,8 @@ class AttentionMixer(Mixer):
         query = (rotate(rms_norm(query), table) * self.query_gain[:, None]).to(x.dtype)
         key = rotate(rms_norm(key), table).to(x.dtype)
 
+        if settings.window is not None:
+            segments = _within(settings.window, segments, x)
         if segments is not None and state is not None:  # a state may have more room than there have been tokens
             segments = segments._replace(reach=segments.reach.minimum(positions))
         y, keys, values = self._attend(
@@ -134,6 +142,13 @@ class AttentionMixer(Mixer):
 
     def recent(self, state: Cache, tokens: int) -> KVCache | None:
         return KVCache(state.keys[:, :, -tokens:], state.values[:, :, -tokens:], state.position) if tokens else None
+
+
+def _within(window: int, segments: Segments | None, x: Tensor) -> Segments:
+    """They have no bounds, since FlashAttention is given only whole segments."""
+    if segments is None:
+        return Segments(x.new_full(x.shape[:2], window, dtype=torch.int64), window + 1)
+    return Segments(segments.reach.clamp(max=window), min(segments.span, window + 1))
 
 
 def _appended(earlier: Tensor, later: Tensor) -> Tensor:

@@ -1,39 +1,39 @@
 """One layer: a mixer and an MLP, one after the other or side by side."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from pgolf.kernels.mlp import FusedMLP, squared_leaky_relu
 from pgolf.kernels.norm import rms_norm
 from pgolf.model.architecture import Architecture
 from pgolf.model.documents import Segments
-from pgolf.model.parts import LayerState, Matrix
-
-
-class MLP(nn.Module):
-    def __init__(self, width: int, hidden: int, slope: float) -> None:
-        super().__init__()
-        self.slope = slope
-        self.up = Matrix(width, hidden)
-        self.down = Matrix(hidden, width, zero=True)
-        self.fused: FusedMLP | None = None
-
-    def forward(self, x: Tensor, scale: Tensor) -> Tensor:
-        if self.fused:
-            return self.fused(x, self.up.weight, self.down.scaled(scale), self.slope)
-        return self.down(squared_leaky_relu(self.up(x), self.slope), scale)
+from pgolf.model.parts import LayerState, built, scaled_output
 
 
 class Layer(nn.Module):
     def __init__(self, architecture: Architecture, index: int) -> None:
         super().__init__()
-        width = architecture.width
+        width, letter = architecture.width, architecture.layers[index]
+        self.sub_norm = architecture.sub_norm
         self.gain = (index + 1) ** -0.5 if architecture.depth_scale else 1.0
         self.mix = nn.Parameter(torch.stack([torch.ones(width), torch.zeros(width)]))
-        self.mixer = architecture.mixers[architecture.layers[index]].build(width)
+        self.mixer = built(nn.Module, architecture.mixers[letter], width)
+        if not hasattr(self.mixer, "out"):
+            self.mixer.out = nn.Identity()
         self.mixer_scale = nn.Parameter(torch.ones(width))
-        self.mlp = MLP(width, round(architecture.mlp_expand * width), architecture.mlp_slope)
+        self.mlp = built(nn.Module, architecture.mlp_of(letter), width)
         self.mlp_scale = nn.Parameter(torch.ones(width))
+        repeats = architecture.visits().count(index) - 1 if architecture.untie_mlps else 0
+        # Each is called `mlp`, so that a recipe's rule for *.mlp.* covers it.
+        self.repeats: Any = nn.ModuleList(
+            nn.ModuleDict({"mlp": built(nn.Module, architecture.mlp_of(letter), width)}) for _ in range(repeats)
+        )
+
+    @property
+    def mlps(self) -> list[nn.Module]:
+        """The first visit's, and then those that repeat visits have to themselves."""
+        return [self.mlp, *(repeat.mlp for repeat in self.repeats)]
 
     def forward(
         self,
@@ -43,29 +43,35 @@ class Layer(nn.Module):
         segments: Segments | None,
         state: LayerState,
         shares: Tensor | None,
+        values: Tensor | None = None,
+        which_mlp: int = 0,
     ) -> tuple[Tensor, Tensor | None, LayerState]:
         """Both residual streams after this layer, and the mixer's state. A `second` stream comes with its `shares`."""
-        mixer_input, mixed, state = self.attend(x, embedded, segments, state)
+        mixer_input, mixed, state = self.attend(x, embedded, segments, state, values)
         if second is None or shares is None:
             x = mixer_input + mixed
-            return x + self.feed(x), None, state
-        fed = self.feed(second)
+            return x + self.feed(x, which_mlp), None, state
+        fed = self.feed(second, which_mlp)
         keep, of_mixer, of_mlp = shares
         x = keep[0] * x + of_mixer[0] * mixed + of_mlp[0] * fed
         return x, keep[1] * second + of_mixer[1] * mixed + of_mlp[1] * fed, state
 
     def attend(
-        self, x: Tensor, embedded: Tensor, segments: Segments | None, state: LayerState
+        self, x: Tensor, embedded: Tensor, segments: Segments | None, state: LayerState, values: Tensor | None = None
     ) -> tuple[Tensor, Tensor, LayerState]:
         """`x` with its share of the embedding, what the mixer adds to that, and the mixer's state."""
         keep, inject = self.mix.to(x.dtype)
         x = torch.addcmul(keep * x, inject, embedded)
-        y, state = self.mixer(rms_norm(x, self.gain), segments, state)
-        return x, self.mixer.out(y, self.mixer_scale), state
+        more = () if values is None else (values,)
+        y, state = self.mixer(rms_norm(x, self.gain), segments, state, *more)
+        if self.sub_norm:
+            y = rms_norm(y)
+        return x, scaled_output(self.mixer.out, y, self.mixer_scale), state
 
-    def feed(self, x: Tensor) -> Tensor:
+    def feed(self, x: Tensor, which_mlp: int = 0) -> Tensor:
         """What the MLP adds."""
-        return self.mlp(rms_norm(x, self.gain), self.mlp_scale)
+        mlp = self.repeats[which_mlp - 1].mlp if which_mlp else self.mlp
+        return scaled_output(mlp, rms_norm(x, self.gain), self.mlp_scale)
 
 
 class ResidualStreams(nn.Module):

@@ -33,7 +33,7 @@ class WorkingCopy:
 
     @torch.no_grad()
     def refresh(self, rounded: Callable[[str, Tensor], Tensor] | None = None) -> None:
-        """Take the master's weights and clear its gradients. The head is never rounded."""
+        """Take the master's weights and clear its gradients. A tied head is never rounded."""
         self._buffer.zero_()
         for pairs in _by_dtype(self._copies, self._originals):
             torch._foreach_copy_(*pairs)
@@ -42,6 +42,7 @@ class WorkingCopy:
             copies = self.model.matrices()
             for name, matrix in self.master.matrices().items():
                 copies[name].weight.copy_(rounded(name, matrix.weight))
+        self.master.round_into(self.model)
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of a loss of the copy to the master's."""

@@ -12,7 +12,7 @@ from pgolf.kernels.rmsprop import load_rmsprop
 from pgolf.model.attention import AttentionMixer
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.layer import Layer
-from pgolf.model.parts import Matrix
+from pgolf.model.roles import role_of
 
 HEAD = "head"
 PLACES = {"q": "mixer.query", "k": "mixer.key", "v": "mixer.value", "o": "mixer.out", "mlp": "mlp", "head": HEAD}
@@ -61,6 +61,8 @@ class Beside:
         self.narrow: dict[str, Tensor] = {}
 
     def read(self, group: Group, z: Tensor) -> None:
+        if z.ndim != 3:  # a plug-in's matrix may read each head alone, or one vector for a row
+            z = z.reshape(len(z), -1, z.shape[-1])
         narrow = z @ self.down[group.source] * self.scale
         for place, part in zip(group.places, narrow.split(self.rank, -1), strict=True):
             self.narrow[place] = part
@@ -91,7 +93,7 @@ class Adapters:
         self.run_layer: Callable[..., tuple] = run_layer
         self.beside, self._visit = Beside(rank, scale), 0
         embedding, wanted = model.embed.weight, {PLACES[name] for name in chosen}
-        tokens, width = embedding.shape
+        tokens, width = len(embedding), model.architecture.width
         by_layer = [self._attach(layer, width, wanted) for layer in model.layers]
         model.register_forward_pre_hook(self._rewind)
         head = (Group(HEAD, width, (HEAD,), (tokens,)),) if HEAD in wanted else ()
@@ -146,7 +148,7 @@ class Adapters:
         inside = {
             name: matrix
             for name, matrix in layer.mixer.named_modules(prefix="mixer")
-            if isinstance(matrix, Matrix) and matrix is not layer.mixer.out
+            if isinstance(matrix, nn.Linear) and role_of(matrix) == "matrix" and matrix is not layer.mixer.out
         }
         groups, outputs = [], {"mixer.out": width}
         if type(layer.mixer) is AttentionMixer:
@@ -158,9 +160,11 @@ class Adapters:
         if "mlp" in wanted:
             groups.append(Group("mlp", width, ("mlp",), (width,)))
         for group in groups:
-            layer.get_submodule(group.source).register_forward_pre_hook(partial(_read, self.beside, group))
+            for module in _modules_at(layer, group.source):
+                module.register_forward_pre_hook(partial(_read, self.beside, group))
             for place in group.places:
-                layer.get_submodule(place).register_forward_hook(partial(_add, self.beside, place))
+                for module in _modules_at(layer, place):
+                    module.register_forward_hook(partial(_add, self.beside, place))
         layer.forward = partial(self._visit_layer, layer)  # type: ignore[method-assign]
         return tuple(groups)
 
@@ -175,14 +179,21 @@ class Adapters:
         return self.run_layer(layer, self.beside, block.groups, self._running(block, len(x)), x, *inputs)
 
 
+def _modules_at(layer: Layer, place: str) -> list[nn.Module]:
+    return layer.mlps if place == "mlp" else [layer.get_submodule(place)]
+
+
 def _read(beside: Beside, group: Group, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     beside.read(group, inputs[0])
 
 
 def _add(beside: Beside, place: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    correction = beside.correction(place)
+    if output.ndim != 3:
+        correction = correction.view(output.shape)
     if len(inputs) == 1:
-        return output + beside.correction(place)
-    return torch.addcmul(output, inputs[1].to(output.dtype), beside.correction(place))  # the layer's scale
+        return output + correction
+    return torch.addcmul(output, inputs[1].to(output.dtype), correction)  # the layer's scale
 
 
 class _WithGradientIn(torch.autograd.Function):

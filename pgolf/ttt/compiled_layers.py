@@ -17,7 +17,7 @@ from pgolf.model.attention import AttentionMixer
 from pgolf.model.documents import Segments
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.layer import Layer, add_skip
-from pgolf.model.parts import State
+from pgolf.model.parts import State, is_shipped
 from pgolf.ttt.adapters import Adapters, Beside, Group, run_layer
 from pgolf.ttt.replay import Forward, as_graphs
 
@@ -31,8 +31,9 @@ Shape = tuple[int, int]  # rows and tokens
 
 
 def only_attends(model: LanguageModel) -> bool:
-    """Other mixers' kernels may compile anew for each length, or wait for the host."""
-    return all(type(layer.mixer) is AttentionMixer for layer in model.layers)
+    """Other mixers' kernels may compile anew for each length, or wait for the host. So may any plug-in."""
+    shipped = all(is_shipped(part) for group, part in model.architecture.parts() if group != "mixer")
+    return shipped and all(type(layer.mixer) is AttentionMixer for layer in model.layers)
 
 
 def small_shapes(largest: Shape, chunk: int) -> list[Shape]:
@@ -137,14 +138,17 @@ def _layer_of_any_size(
     second: Tensor | None,
     embedded: Tensor,
     segments: Segments,
-    *rest: Any,
+    state: None,
+    shares: Tensor | None,
+    values: Tensor | None,
+    which_mlp: int,
 ) -> tuple:
     if not x.requires_grad:  # in the first layer, which would otherwise need a graph of its own
         x = x.detach().requires_grad_()
     torch._dynamo.maybe_mark_dynamic(flat, 0)
-    _let_vary(x, second, embedded, segments.reach)
+    _let_vary(x, second, embedded, segments.reach, values)
     with torch._dynamo.config.patch(recompile_limit=_GRAPHS):
-        return compiled(layer, beside, groups, flat, x, second, embedded, segments, *rest)
+        return compiled(layer, beside, groups, flat, x, second, embedded, segments, state, shares, values, which_mlp)
 
 
 def _skip_of_any_size(compiled: Callable[..., Tensor], x: Tensor, encoded: Tensor, *rest: Tensor | None) -> Tensor:

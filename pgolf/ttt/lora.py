@@ -182,17 +182,21 @@ class LoraLearner(Learner):
     def train_on(self, documents: list[range]) -> None:
         phase = self.settings.global_phase(self.master, self.context, self.runtime)
         phase.run(phase.blocks(self.text, documents, self.settings.global_block), self.settings.global_lr)
-        self.model.load_state_dict(self.master.state_dict())
+        self._follow_master()
 
     def state_dict(self) -> dict[str, Any]:
         return {"model": self.master.state_dict(), "weights": self.adapters.weights, "squares": self.adapters.squares}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for model in (self.master, self.model):
-            model.load_state_dict(state["model"])
+        self.master.load_state_dict(state["model"])
+        self._follow_master()
         self.adapters.weights.copy_(state["weights"])
         self.adapters.squares.copy_(state["squares"])
         self.adapters.refresh()
+
+    def _follow_master(self) -> None:
+        self.model.load_state_dict(self.master.state_dict())
+        self.master.round_into(self.model)
 
     def _is_mine(self, batch: int) -> bool:
         return self.batches[batch].queue % self.ranks == self.rank
