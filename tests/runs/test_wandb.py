@@ -85,7 +85,8 @@ def test_a_sweep_ends_with_its_tables_in_the_same_group(sweep):
     scores = {f"seed={index + 1}": result_of(sweep / str(index))["val_bpb"] for index in range(2)}
     assert [(row["run"], row["val_bpb"]) for row in table(sweep, "arms")] == sorted(scores.items(), key=lambda s: s[1])
     [seeds] = table(sweep, "seeds")
-    assert (seeds["mean_bpb"], seeds["marks"]) == (statistics.mean(scores.values()), "partial")
+    assert seeds["mean_bpb"] == statistics.mean(scores.values())
+    assert seeds["marks"] == "partial, fallback"  # after three steps, some matrices round to zeros
 
 
 def test_a_failure_of_wandb_costs_a_sweep_only_its_tables(sweep, capsys):
