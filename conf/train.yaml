@@ -14,4 +14,5 @@ defaults:
   - sweep: null
   - override hydra/job_logging: none
 
+init: null    # a run folder, a float checkpoint or an artifact, whose weights this run starts from
 resume: null  # the folder of a run that was stopped or killed, to go on with

@@ -3,21 +3,20 @@
 import os
 import signal
 import sys
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
+from urllib.parse import quote
 
 import hydra
 from hydra.core.config_store import ConfigStore
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pgolf.cli.arms import arms_of
 from pgolf.cli.pool import Pool
 from pgolf.cli.resuming import with_earlier_overrides
+from pgolf.cli.roster import Roster
 from pgolf.cli.sweeps import reporting
 from pgolf.cli.unused import refuse_empty
 from pgolf.errors import UserError
@@ -46,6 +45,11 @@ COMMANDS = {
         ["checkpoint=runs/first quant.max_bytes=200000", "checkpoint=runs/first sweep=quant13"],
     ),
     "eval": Command("score a checkpoint or an artifact", ["checkpoint=runs/first eval=sliding ttt=chunk_sgd"]),
+    "sample": Command(
+        "print text from a checkpoint or an artifact",
+        ['checkpoint=runs/first prompt="The" length=100 temperature=0.8 seed=1'],
+        "pgolf.cli.sample:run",
+    ),
     "import": Command(
         "convert a published script's weights", ["checkpoint=final_model.pt model=hybrid7"], "pgolf.cli.run:run_import"
     ),
@@ -114,30 +118,38 @@ def _introduction(command: str) -> str:
 def _run_hydra(command: str) -> None:
     for file in (ROOT / "multirun_sweeps").glob("*.yaml"):
         ConfigStore.instance().store(group="sweep", name=file.stem, node=OmegaConf.load(file), package="_global_")
+    if command == "sample":
+        sys.argv[1:] = [_with_prompt_encoded(argument) for argument in sys.argv[1:] if argument != "prompt="]
     refuse_empty(sys.argv[1:])
     if command == "train":
         sys.argv[1:] = with_earlier_overrides(sys.argv[1:])
-    arguments, pool = sys.argv[1:], Pool()
+    arguments, pool, roster = sys.argv[1:], Pool(), Roster()
     arms = arms_of(command, arguments)
     sys.argv[1:] = arms.forcing(arguments)
-    started: list[Path] = []
 
     @hydra.main(version_base="1.3", config_path=str(ROOT / "conf"), config_name=command)
     def job(config: DictConfig) -> float | None:
         from pgolf.cli.launching import start  # late, with PyTorch
 
-        hydra_config = HydraConfig.get()
-        if hydra_config.mode == RunMode.MULTIRUN:
-            started.append(Path(hydra_config.runtime.output_dir))
-        return start(command, COMMANDS[command].entry, config, arguments, arms, pool)
+        return start(command, COMMANDS[command].entry, config, arguments, arms, pool, roster)
 
     if _HELP & set(arguments):
         print(_introduction(command))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints a traceback itself, and exits
-    with reporting(started), pool:
+    with reporting(roster), pool:
         job()
+
+
+def _with_prompt_encoded(argument: str) -> str:
+    """As in a URL, since commas, quotes and ${} would mean something to Hydra."""
+    key, _, value = argument.partition("=")
+    return f"prompt='{quote(os.fsencode(value))}'" if key == "prompt" else argument
 
 
 def _message(error: Exception) -> str:
     """Hydra follows its messages with the search path, and with advice to add a misspelled key."""
+    if "Could not override 'checkpoint'" in str(error):
+        return "checkpoint is not a setting here; pgolf train init=RUN starts from a run's weights"
+    if "Could not find 'hydra/sweeper/optuna'" in str(error):
+        return "searching needs Hydra's Optuna sweeper: pip install '.[search]' in a clone of pgolf"
     return str(error).partition("Config search path")[0].partition("To append to your config")[0].strip()

@@ -1,6 +1,7 @@
 """From a config that Hydra has composed to the processes that run it."""
 
 import gc
+import math
 import os
 import sys
 import traceback
@@ -16,19 +17,26 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from pgolf.cli.arms import Arms
-from pgolf.cli.overrides import invocation_of, key_of
+from pgolf.cli.overrides import invocation_of, key_of, swept_keys
+from pgolf.cli.placing import Arm
 from pgolf.cli.pool import Pool, slots_for
 from pgolf.cli.request import Request
+from pgolf.cli.roster import Roster
+from pgolf.cli.sweeps import is_search, search_score
 from pgolf.cli.unused import refuse_unused
-from pgolf.errors import require
+from pgolf.errors import UserError, require
 from pgolf.pipeline.launch import launch
 from pgolf.runs.invocation import Invocation
-from pgolf.runs.result import Result
+from pgolf.runs.lock import locked
 from pgolf.system import ranks
 
+_GROWING = "train", "quantize", "eval"  # the commands whose arms can be skipped or resumed
 
-def start(command: str, entry: str, config: DictConfig, arguments: list[str], arms: Arms, pool: Pool) -> float | None:
-    """Returns the score, which is what Hydra's search plug-ins minimise."""
+
+def start(
+    command: str, entry: str, config: DictConfig, arguments: list[str], arms: Arms, pool: Pool, roster: Roster
+) -> float | None:
+    """Returns what Hydra's search plug-ins minimise: the score, or infinity for a trial that has none that counts."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     settings: Any = OmegaConf.to_container(config)
@@ -37,26 +45,47 @@ def start(command: str, entry: str, config: DictConfig, arguments: list[str], ar
         command,
         settings,
         given=[key_of(override) for override in overrides],
-        sweep=Path(hydra.sweep.dir).absolute() if hydra.mode == RunMode.MULTIRUN else None,
+        sweep=Path(hydra.sweep.dir).resolve() if hydra.mode == RunMode.MULTIRUN else None,
         config_dirs=[Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"],
     ).in_folder(folder)
-    work = partial(_launch, entry, request, invocation_of(hydra, command, overrides, arguments))
+    swept = swept_keys(hydra, arguments)
+    invocation = invocation_of(hydra, command, overrides, swept)
     try:
         refuse_unused(command, request.given, [settings, *arms.defaults.values()])
         if request.sweep and "submitit" in hydra.launcher["_target_"]:
             _make_tasks_ranks()
         elif request.sweep:  # Hydra moves a rank that fails on to the next arm, where its sums would mix with others
             require(not ranks.launched_outside(), "a sweep cannot run under torchrun; use nproc=")
-        if parallel := request.processes.parallel:
-            pool.start(work, folder, _slots(request, parallel, hydra))
+        slots = _slots(request, hydra)
+        if request.sweep:
+            folder, is_repeat = _enrol(Arm(request, invocation, hydra.job.num, swept), roster)
+            if is_repeat and slots:  # it may still be running
+                return None
+        work = partial(_launch, entry, request.in_folder(folder), invocation)
+        if slots:
+            pool.start(work, folder, slots)
             return None
         work()
     except Exception as error:
         if request.sweep:  # Hydra goes on with the other arms, and in the end raises only the first failure
             print(f"{folder.name} failed: {error}", file=sys.stderr)
             _release(error)
+            if is_search(hydra) and isinstance(error, UserError):  # raised, it would end the search
+                return math.inf
         raise
-    return Result.read(folder).val_bpb
+    return search_score(folder) or math.inf
+
+
+def _enrol(arm: Arm, roster: Roster) -> tuple[Path, bool]:
+    """The arm's folder, and whether an earlier arm of this command has the same settings, and so the same folder."""
+    sweep, folder = arm.request.sweep, arm.request.folder
+    assert sweep
+    with locked(sweep, ".arms.lock", wait=True):
+        taken = roster.folders(sweep)
+        if arm.request.command in _GROWING:
+            folder = arm.claim_folder(taken)
+        roster.add(sweep, arm.number, folder)
+    return folder, folder in taken
 
 
 def _launch(entry: str, request: Request, invocation: Invocation) -> None:
@@ -76,9 +105,12 @@ def _on_gpus(request: Request) -> bool:
     return request.select("device") != "cpu" and torch.cuda.is_available()
 
 
-def _slots(request: Request, parallel: int, hydra: HydraConf) -> list[dict[str, str]]:
+def _slots(request: Request, hydra: HydraConf) -> list[dict[str, str]]:
+    parallel = request.processes.parallel
+    if not parallel:
+        return []
     require(request.sweep, "parallel= is for the arms of a sweep; nproc= gives one run several GPUs")
-    plain = hydra.launcher["_target_"].endswith("BasicLauncher") and hydra.sweeper["_target_"].endswith("BasicSweeper")
+    plain = hydra.launcher["_target_"].endswith("BasicLauncher") and not is_search(hydra)
     require(plain, "parallel= cannot be combined with another hydra/launcher or hydra/sweeper")
     gpus = torch.cuda.device_count() if _on_gpus(request) else None
     return slots_for(parallel, request.processes.nproc, gpus, torch.get_num_threads())

@@ -21,7 +21,7 @@ def run(request: Request) -> None:
     with logging_to(request.folder / "plan.log"):
         if request.settings["device"] == "cuda" and not measure and not torch.cuda.is_available():
             request = _without_gpu(request)
-        config = request.config()
+        config = request.config(request.stored())
         model = check_training(config, ranks)
         model = inputs.with_vocabulary(config, model)
         with Plan(request.folder / PLAN, ranks) as plan:

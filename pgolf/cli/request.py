@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, Node, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from pgolf.cli.overrides import FROM_CHECKPOINT, inherited_keys
 from pgolf.cli.unused import dormant
 from pgolf.errors import UserError, require
 from pgolf.formats.checkpoint import Checkpoint
@@ -18,8 +19,8 @@ from pgolf.pipeline.config import GROUPS, RUNTIME_KEYS, Config, Job
 from pgolf.runs.invocation import LAUNCH_ONLY
 from pgolf.settings import Count, Settings
 
-_KEYS = {*GROUPS, *RUNTIME_KEYS, "checkpoint", "out", "nproc", "seed", "cache", "measure"}
-_FROM_CHECKPOINT = "quantize", "eval", "audit"
+_KEYS = {*GROUPS, *RUNTIME_KEYS, "checkpoint", "init", "out", "nproc", "seed", "cache", "measure"}
+_KEYS |= {"prompt", "length", "temperature"}
 
 
 def _tuned(default: Any, *, _node_: Node, _root_: DictConfig) -> Any:
@@ -70,12 +71,20 @@ class Request:
     def select(self, key: str) -> Any:
         return OmegaConf.select(self._tree, key)
 
+    def stored(self) -> Checkpoint | None:
+        """What `checkpoint=` or `init=` names."""
+        if self.command in FROM_CHECKPOINT:
+            return self._load(self.checkpoint, prefer_float=self.command == "quantize")
+        init = self.select("init")
+        return None if init is None else self._load(Path(str(init)), prefer_float=True)
+
     def job(self) -> Job:
-        stored = self._load_checkpoint() if self.command in _FROM_CHECKPOINT else None
+        stored = self.stored()
         config = self.config(stored)
         resume = None if self.select("resume") is None else Path(str(self.select("resume")))
         warnings = list(dormant(self.given, config.plain))
-        return Job(self.command, config, self.folder, stored, resume, self.sweep, self.config_dirs, warnings)
+        job = Job(self.command, config, self.folder, None, resume, self.sweep, self.config_dirs, warnings)
+        return replace(job, stored=stored) if self.command in FROM_CHECKPOINT else replace(job, parent=stored)
 
     def config(self, stored: Checkpoint | None = None) -> Config:
         plain = self.resolved(stored)
@@ -95,21 +104,22 @@ class Request:
     def _tree(self) -> DictConfig:
         return OmegaConf.create(self.settings)
 
-    def _load_checkpoint(self) -> Checkpoint:
-        tokenizer = self.select("data.tokenizer") if {"data", "data.tokenizer"} & set(self.given) else None
-        stored = load_checkpoint(self.checkpoint, tokenizer, self.config_dirs, prefer_float=self.command == "quantize")
+    def _load(self, path: Path, prefer_float: bool) -> Checkpoint:
+        is_named = {"data", "data.tokenizer", "experiment"} & set(self.given)
+        tokenizer = self.select("data.tokenizer") if is_named else None
+        stored = load_checkpoint(path, tokenizer, self.config_dirs, prefer_float)
         advice = "name it with data.tokenizer=FILE"
-        require(stored.tokenizer, f"the tokenizer of {self.checkpoint} is not beside it; {advice}")
+        require(stored.tokenizer, f"the tokenizer of {path} is not beside it; {advice}")
         return stored
 
     def _inheriting(self, stored: Checkpoint) -> DictConfig:
         """The checkpoint's model, data and window replace the defaults, but not what was given."""
         tree = OmegaConf.create(self.settings)
         inherited = {"model": stored.model.architecture, "data": stored.data, "train.window": stored.window}
-        for key, value in inherited.items():
+        for key in inherited_keys(self.command, self.given, has_parent=True):
             if {key, key.partition(".")[0]} & set(self.given):
                 continue
-            OmegaConf.update(tree, key, to_config(value), merge=False)
+            OmegaConf.update(tree, key, to_config(inherited[key]), merge=False)
             for given in self.given:
                 if given.startswith(f"{key}."):
                     OmegaConf.update(tree, given, self.select(given), merge=False)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from itertools import product
 from typing import Any
 
+from pgolf.cli.overrides import FROM_CHECKPOINT
 from pgolf.errors import UserError, require
 
 _LAUNCH = "out", "cache", "nproc", "parallel", "sweep", "hydra*", "logger", "logger.*"
@@ -13,7 +14,8 @@ _RUNTIME = "device", "precision", "scan", "attention", "compile"
 _MODEL = "model", "model[./]*", "*@model.*", "data", "data.*", "train", "train.window"
 _SCORING = "eval", "eval[./]*", "ttt", "ttt[./]*", "blend", "blend[./]*"
 _QUANT = "quant", "quant[./]*"
-_TRAINING = *_LAUNCH, *_RUNTIME, *_MODEL, *_SCORING, *_QUANT, "experiment", "seed", "train.*", "optim", "optim[./]*"
+_LEARNING = "experiment", "init", "seed", "train.*", "train/*", "optim", "optim[./]*"
+_TRAINING = *_LAUNCH, *_RUNTIME, *_MODEL, *_SCORING, *_QUANT, *_LEARNING
 _STORED = *_LAUNCH, *_RUNTIME, *_MODEL, "checkpoint"
 _USED = {
     "train": (*_TRAINING, "resume"),
@@ -21,13 +23,14 @@ _USED = {
     "quantize": (*_STORED, *_SCORING, *_QUANT, "resume", "seed"),
     "eval": (*_STORED, *_SCORING, *_QUANT, "resume", "seed"),
     "audit": (*_STORED, *_SCORING, "seed"),
+    "sample": (*_STORED, "prompt", "length", "temperature", "seed"),
     "import": _STORED,
     "data": ("data", "data.*", "out", "cache", "nproc", "hydra*", "shard_tokens", "workers", "vocab_size"),
 }
 _INITIAL_VALUES = "model.init", "model.embedding_std", "model.mixers.*.query_gain"
 _ADVICE = {
-    ("train", "checkpoint"): "; resume=FOLDER goes on with a run that was stopped",
-    ("plan", "checkpoint"): "; it plans a run from scratch",
+    ("train", "checkpoint"): "; init=RUN starts from its weights, and resume=RUN goes on with a stopped run",
+    ("plan", "checkpoint"): "; init=RUN plans a run that starts from its weights",
     ("train", "measure"): "; it is a setting of pgolf plan",
 }
 
@@ -72,7 +75,7 @@ def dormant(given: Sequence[str], settings: dict[str, Any]) -> Iterator[str]:
 
 
 def _is_used(command: str, key: str, arms: Sequence[dict[str, Any]]) -> bool:
-    if command in ("quantize", "eval", "audit") and _matches(key, _INITIAL_VALUES):
+    if command in FROM_CHECKPOINT and _matches(key, _INITIAL_VALUES):
         return False
     if command in ("quantize", "eval") and key == "seed":  # which draws the calibration text, and nothing else
         return any((arm.get("quant") or {}).get("calibration") for arm in arms)

@@ -70,6 +70,7 @@ class Job:
     sweep: Path | None = None
     config_dirs: Sequence[Path] = ()
     warnings: Sequence[str] = ()  # about its settings, for the log
+    parent: Checkpoint | None = None  # what `init=` names
 
 
 def build_component(group: str, settings: Any) -> Any:

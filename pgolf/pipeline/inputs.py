@@ -3,11 +3,14 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from torch import Tensor
+
 from pgolf.data.shards import TokenStream
 from pgolf.errors import require
 from pgolf.formats.checkpoint import Checkpoint, check_vocabulary, checksum, fill, outline
 from pgolf.model.language_model import LanguageModel
 from pgolf.pipeline.config import Config
+from pgolf.pipeline.parent import inherited_weights
 from pgolf.scoring.score import Validation
 from pgolf.system import ranks
 from pgolf.system.files import fingerprint
@@ -21,12 +24,14 @@ class Inputs(NamedTuple):
     text: Validation
     tokens: TokenStream | None  # for training and for calibration
     fingerprint: str  # by which a later attempt knows the run
+    inherited: dict[str, Tensor] | None = None  # the weights that training starts from
 
 
-def prepare(config: Config, stored: Checkpoint | None) -> Inputs:
-    """Without a `stored` checkpoint, the job trains one."""
+def prepare(config: Config, stored: Checkpoint | None, parent: Checkpoint | None = None) -> Inputs:
+    """Without a `stored` checkpoint, the job trains one, from the weights of `parent` if there is one."""
     require(config.eval, "eval is not set")
-    checkpoint = reconfigured(stored, config) if stored else _untrained(config)
+    checkpoint = reconfigured(stored, config) if stored else _untrained(config, parent)
+    inherited = inherited_weights(parent.model, checkpoint.model) if parent else None
     tokenizer = checkpoint.tokenizer
     assert tokenizer and config.eval
     reads_training_text = stored is None or (config.quant and config.quant.reads_training_text)
@@ -37,8 +42,10 @@ def prepare(config: Config, stored: Checkpoint | None) -> Inputs:
 
     schedule = replace(config.train, log_every=1, save_seconds=None)  # neither can change the weights
     weights = checksum("", checkpoint.model.state_dict()) if stored else (config.seed, schedule)
+    if inherited:
+        weights = fingerprint(weights, checksum("", inherited))
     texts = tokenizer.sha256, text.input_fingerprint, _sample(tokens) if tokens else None
-    return Inputs(checkpoint, text, tokens, fingerprint(checkpoint.model.architecture, weights, *texts))
+    return Inputs(checkpoint, text, tokens, fingerprint(checkpoint.model.architecture, weights, *texts), inherited)
 
 
 def check_training(config: Config, ranks: int) -> LanguageModel:
@@ -59,10 +66,11 @@ def reconfigured(stored: Checkpoint, config: Config) -> Checkpoint:
     return replace(stored, model=model, data=config.data, window=config.train.window)
 
 
-def _untrained(config: Config) -> Checkpoint:
+def _untrained(config: Config, parent: Checkpoint | None) -> Checkpoint:
     pieces = check_training(config, ranks.world_size()).embed.num_embeddings
     config.data.check_splits(config.cache)
-    tokenizer = config.data.load_tokenizer(pieces, config.cache)
+    tokenizer = parent.tokenizer if parent else config.data.load_tokenizer(pieces, config.cache)
+    assert tokenizer
     check_vocabulary(config.model, tokenizer)
     model = outline(replace(config.model, vocab_size=config.model.vocab_size or tokenizer.size))
     return Checkpoint(model, config.data, config.train.window, tokenizer.sha256, tokenizer)

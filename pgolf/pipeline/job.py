@@ -21,12 +21,13 @@ def run(job: Job) -> None:
     earlier = ranks.broadcast(lambda: resuming.earlier_attempt(job))
     # A folder that holds a run is left as it is, log and all, until that has proved to be this run.
     with logging_errors(None if earlier else job.folder):
-        inputs = prepare(job.config, job.stored)
+        inputs = prepare(job.config, job.stored, job.parent)
         so_far = ranks.broadcast(lambda: resuming.take_over(earlier, job, inputs)) if earlier else Result()
         if so_far.finished:
             log.info(f"{job.folder} has already finished")
             return
-    known = Result(inputs=inputs.fingerprint, val_fingerprint=inputs.text.fingerprint)
+    init = str(job.config.plain["init"]) if job.parent else None
+    known = Result(inputs=inputs.fingerprint, val_fingerprint=inputs.text.fingerprint, init=init)
     with recording(job, inputs.checkpoint.model, known, going_on=earlier is not None) as recorder:
         _run_stages(job, inputs, recorder, so_far)
 

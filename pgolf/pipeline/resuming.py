@@ -14,7 +14,7 @@ from pgolf.formats.loading import ARTIFACT, CHECKPOINT
 from pgolf.pipeline import stages
 from pgolf.pipeline.config import Job
 from pgolf.pipeline.inputs import Inputs
-from pgolf.runs.layout import CONFIG, CURVES, RESULT, RESUME, read_config
+from pgolf.runs.layout import CONFIG, CURVES, RESULT, RESUME, VALIDATION, read_config
 from pgolf.runs.recorder import Recorder
 from pgolf.runs.result import Result
 from pgolf.system import ranks
@@ -23,11 +23,12 @@ from pgolf.system.progress import log
 from pgolf.training.loop import Training
 from pgolf.training.saving import Saver
 
-# These cannot change a result. Files are compared by their content, in the run's `inputs`, and not by their names.
-_INCIDENTAL = "out", "cache", "logger", "nproc", "data", "checkpoint", "train.save_seconds", "train.log_every"
+# These cannot change a result.
+INCIDENTAL = "out", "cache", "logger", "nproc", "train.save_seconds", "train.log_every", "train.val_every"
+_BY_CONTENT = "data", "checkpoint", "init"  # files are compared in the run's `inputs`, and not by their names
 _MAY_BRANCH = "optim", "device", "precision", "scan", "attention", "compile"
 # What a stage that ran out of memory asks to lower. A later attempt does those stages again.
-_FOR_MEMORY = "quant.calibration.window", "quant.calibration.sequences", "eval.batch", "ttt.documents", "blend.batch"
+FOR_MEMORY = "quant.calibration.window", "quant.calibration.sequences", "eval.batch", "ttt.documents", "blend.batch"
 _SHOWN_DIFFERENCES = 3
 
 
@@ -44,7 +45,8 @@ def earlier_attempt(job: Job) -> Path | None:
         advice = f", or go on with resume={folder}" if job.command == "train" else ""
         require(going_on, f"{folder} already holds a run's {name}; choose another out={advice}")
         return folder
-    (folder / CURVES).unlink(missing_ok=True)  # of an attempt that ended before it had saved anything
+    for curve in (CURVES, VALIDATION):  # of an attempt that ended before it had saved anything
+        (folder / curve).unlink(missing_ok=True)
     remove_drafts(folder)
     return resume if resume and work_in(resume) else None
 
@@ -53,15 +55,15 @@ def take_over(earlier: Path, job: Job, inputs: Inputs) -> Result:
     """The result so far of the run in `earlier`, if this is the same run. Its work is then in the job's folder too."""
     branching = not earlier.samefile(job.folder)
     result = Result.read(earlier)
-    may_differ: tuple[str, ...] = _INCIDENTAL
+    may_differ: tuple[str, ...] = INCIDENTAL + _BY_CONTENT
     if not result.finished:
-        may_differ += _FOR_MEMORY
+        may_differ += FOR_MEMORY
     if branching and not (earlier / CHECKPOINT).exists():
         may_differ += _MAY_BRANCH
-    differences = list(_differences(read_config(earlier), job.config.plain, may_differ))
+    changes = list(differences(read_config(earlier), job.config.plain, may_differ))
     advice = "repeat them" if branching else "repeat them, or choose another out="
-    shown = "; ".join(differences[:_SHOWN_DIFFERENCES])
-    require(not differences, f"{earlier} already holds a run with other settings ({shown}); {advice}")
+    shown = "; ".join(changes[:_SHOWN_DIFFERENCES])
+    require(not changes, f"{earlier} already holds a run with other settings ({shown}); {advice}")
     if work_in(earlier) != RESUME:  # which has its own record of the inputs
         same = result.inputs == inputs.fingerprint
         require(same, f"{earlier} already holds a run on other text, tokenizer or weights; choose another out=")
@@ -69,7 +71,7 @@ def take_over(earlier: Path, job: Job, inputs: Inputs) -> Result:
     remove_drafts(job.folder)
     if branching:
         result = replace(result, finished=False, stages=[])
-        _copy(earlier, job.folder, CONFIG, CURVES, RESUME)
+        _copy(earlier, job.folder, CONFIG, CURVES, VALIDATION, RESUME)
         if (earlier / CHECKPOINT).exists():
             result.save(job.folder)
             _copy(earlier, job.folder, CHECKPOINT)
@@ -99,14 +101,14 @@ def _copy(source: Path, target: Path, *names: str) -> None:
                 shutil.copyfile(source / name, draft)
 
 
-def _differences(old: dict, new: dict, ignored: tuple[str, ...], prefix: str = "") -> Iterator[str]:
+def differences(old: dict, new: dict, ignored: tuple[str, ...], prefix: str = "") -> Iterator[str]:
     old = _defaults(new) | old  # an earlier release did not write the keys that have been added since
     for name in old | new:
         key, was, now = f"{prefix}{name}", old.get(name), new.get(name)
         if key in ignored:
             continue
         if isinstance(was, dict) and isinstance(now, dict):
-            yield from _differences(was, now, ignored, f"{key}.")
+            yield from differences(was, now, ignored, f"{key}.")
         elif was != now:
             yield f"{key} was {_brief(was)}, not {_brief(now)}"
 

@@ -42,6 +42,8 @@ def train(
     assert config.optim and inputs.tokens
     torch.manual_seed(config.seed)
     model = LanguageModel(inputs.checkpoint.model.architecture)
+    if inputs.inherited:
+        model.load_state_dict(inputs.inherited, strict=False)
     with _fitting_in_memory("a step", "train.micro_batch_tokens"):
         training = loop.train(model, inputs.tokens, config.train, config.optim, config.runtime, record, saver=saver)
     return replace(inputs.checkpoint, model=model), training

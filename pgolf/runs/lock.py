@@ -11,12 +11,12 @@ from pgolf.runs.layout import LOCK
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, name: str = LOCK, wait: bool = False) -> Iterator[None]:
     """The lock ends with the process, however that ends."""
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(folder / LOCK, timeout=0))
+            stack.enter_context(FileLock(folder / name, timeout=-1 if wait else 0))
         except Timeout:
             raise UserError(f"another process is running in {folder}; wait for it, or choose another out=") from None
         except (NotImplementedError, OSError):

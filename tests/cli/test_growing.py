@@ -1,0 +1,103 @@
+"""Sweeps that grow, and searches."""
+
+import math
+import os
+from contextlib import ExitStack
+
+import pytest
+import yaml
+from shortcuts import running
+from stopping import SHORT, contents
+from tiny import command, result_of
+
+from pgolf.cli import launching
+from pgolf.errors import UserError
+from pgolf.formats.registry import ROOT
+from pgolf.runs.layout import read_config
+from pgolf.runs.result import Result
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def sweep(corpus):
+    return ["-m", *SHORT, *corpus, "train.steps=2"]
+
+
+def arms_in(folder, *keys):
+    """By folder, the values of these keys."""
+    runs = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
+    settings = {run.name: read_config(run) | read_config(run)["optim"] for run in runs}
+    return {name: tuple(values[key] for key in keys) for name, values in settings.items()}
+
+
+@pytest.mark.parametrize("launch", [[], ["parallel=2"]])
+def test_only_new_arms_run_and_the_report_has_those_of_the_command(sweep, tmp_path, capsys, launch):
+    command("train", *sweep, "optim.matrix_lr=0.01,0.02", out=tmp_path)
+    before = [contents(tmp_path / arm) for arm in "01"]
+    capsys.readouterr()
+    command("train", *sweep, "seed=5,1337,5", "optim.matrix_lr=2e-2", "train.log_every=2", *launch, out=tmp_path)
+    assert arms_in(tmp_path, "matrix_lr", "seed") == {"0": (0.01, 1337), "1": (0.02, 1337), "2": (0.02, 5)}
+    assert [contents(tmp_path / arm) for arm in "01"] == before
+    report = capsys.readouterr().out.partition("Scored on")[2]
+    assert [f"{result_of(tmp_path / arm)['val_bpb']:.5f}" in report for arm in "012"] == [False, True, True]
+
+
+def test_named_folders_get_the_next_number_and_checkpoints_go_by_their_path(trained, tmp_path):
+    shared = ["-m", "eval.max_docs=2", "device=cpu", "hydra.sweep.subdir='${hydra.job.num}_${eval.window}'"]
+    command("eval", *shared, f"checkpoint={trained}", "eval.window=16", out=tmp_path)
+    command("eval", *shared, f"checkpoint={trained}/.", "eval.window=32,16", out=tmp_path)
+    command("eval", *shared, f"checkpoint={trained}/checkpoint.safetensors", "eval.window=16", out=tmp_path)
+    assert sorted(path.name for path in tmp_path.glob("[0-9]*")) == ["0_16", "1_32", "2_16"]
+
+
+def test_a_mended_command_takes_the_folders_of_its_mistake(sweep, tmp_path):
+    with pytest.raises(SystemExit):
+        command("train", *sweep, "seed=1,2", "data.val=absent.jsonl", out=tmp_path)
+    command("train", *sweep, "seed=1,2", out=tmp_path)
+    assert arms_in(tmp_path, "seed") == {"0": (1,), "1": (2,)}
+
+
+def test_two_sweeps_at_once_keep_apart(sweep, tmp_path):
+    with ExitStack() as stack:
+        processes = []
+        for seeds in ("1,2", "3,4"):
+            arguments = [*sweep, f"seed={seeds}", "logger=none", f"out={tmp_path}/sweep"]
+            output = os.open(tmp_path / seeds, os.O_WRONLY | os.O_CREAT)
+            processes.append(stack.enter_context(running(ROOT / "train.py", *arguments, output=output)))
+        for process in processes:
+            process.join()
+    assert [process.exitcode for process in processes] == [0, 0]
+    assert sorted(arms_in(tmp_path / "sweep", "seed").values()) == [(1,), (2,), (3,), (4,)]
+    assert all(result_of(tmp_path / "sweep" / arm)["finished"] for arm in "0123")
+
+
+def test_a_search_outlives_bad_trials_and_grows(tmp_path, monkeypatch):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    trials = []
+
+    def trial(entry, request, invocation):
+        """The second has the lowest score, but is over the cap. The first and third diverge."""
+        number = int(request.folder.name)
+        trials.append(number)
+        if number == 0:
+            raise UserError("the loss is nan")
+        score = {1: 0.5, 2: None}.get(number, 1 + abs(math.log(request.select("optim.matrix_lr") / 0.02)))
+        Result(finished=True, val_bpb=score, over_cap=number == 1).save(request.folder)
+
+    monkeypatch.setattr(launching, "_launch", trial)
+    with pytest.raises(SystemExit, match="every trial failed"):
+        command("train", "sweep=lr_search", "hydra.sweeper.n_trials=3", out=tmp_path)
+    command("train", "sweep=lr_search", "hydra.sweeper.n_trials=7", out=tmp_path)
+    assert trials == [0, 1, 2, *range(7)]
+    best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
+    assert best["best_value"] == min(result_of(tmp_path / arm)["val_bpb"] for arm in "3456")
+
+
+def test_a_trial_that_really_diverges_loses(sweep, tmp_path):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    search = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "optim.scalar_lr=1e30,0.02", "train.steps=4"]
+    command("train", *sweep, *search, out=tmp_path)
+    best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
+    assert best["best_params"] == {"optim.scalar_lr": 0.02}
+    assert sorted(Result.read(tmp_path / arm).val_bpb is None for arm in "01") == [False, True]
