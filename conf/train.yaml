@@ -11,6 +11,7 @@ defaults:
   - logger: wandb
   - _self_
   - experiment: null
+  - technique: null
   - sweep: null
   - override hydra/job_logging: none
 

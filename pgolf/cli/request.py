@@ -120,7 +120,12 @@ class Request:
             if {key, key.partition(".")[0]} & set(self.given):
                 continue
             OmegaConf.update(tree, key, to_config(inherited[key]), merge=False)
-            for given in self.given:
+            for given in map(_place_of, self.given):
                 if given.startswith(f"{key}."):
                     OmegaConf.update(tree, given, self.select(given), merge=False)
         return tree
+
+
+def _place_of(key: str) -> str:
+    """Where in the config an override lands: model/mlp at model.mlp, and mixer@model.mixers.S after its @."""
+    return key.rpartition("@")[2].replace("/", ".")

@@ -14,7 +14,7 @@ _RUNTIME = "device", "precision", "scan", "attention", "compile"
 _MODEL = "model", "model[./]*", "*@model.*", "data", "data.*", "train", "train.window"
 _SCORING = "eval", "eval[./]*", "ttt", "ttt[./]*", "blend", "blend[./]*"
 _QUANT = "quant", "quant[./]*"
-_LEARNING = "experiment", "init", "seed", "train.*", "train/*", "optim", "optim[./]*"
+_LEARNING = "experiment", "technique", "init", "seed", "train[./]*", "optim", "optim[./]*"
 _TRAINING = *_LAUNCH, *_RUNTIME, *_MODEL, *_SCORING, *_QUANT, *_LEARNING
 _STORED = *_LAUNCH, *_RUNTIME, *_MODEL, "checkpoint"
 _USED = {
@@ -63,6 +63,14 @@ def dormant(given: Sequence[str], settings: dict[str, Any]) -> Iterator[str]:
         causes |= dict.fromkeys(["model.loop_passes", "train.loop_from"], "model.loop is null")
     if not model.get("segment"):
         causes["eval.span"] = "model.segment is null"
+    if not model.get("value_layers"):
+        causes["model.value_rank"] = "model.value_layers is not set"
+    if "swiglu" in str(model.get("mlp")).lower():
+        causes["model.mlp_slope"] = "model/mlp is swiglu"
+    if train.get("averaging"):
+        causes["train.ema_decay"] = "train/averaging is chosen"
+    if train.get("lr_schedule"):
+        causes["train.warmdown_*"] = "train/lr_schedule is chosen"
     if not train["qat_below"]:
         causes["train.qat*_bits"] = "train.qat_below is 0"
     if quant.get("clip") != "sdclip" and "sdclip" not in str(quant.get("rules")):

@@ -40,7 +40,7 @@ def prepare(config: Config, stored: Checkpoint | None, parent: Checkpoint | None
     text = Validation.read(config.data.tokens("val", tokenizer, config.cache), tokenizer, config.eval.max_docs)
     tokens = config.data.tokens("train", tokenizer, config.cache) if reads_training_text else None
 
-    schedule = replace(config.train, log_every=1, save_seconds=None)  # neither can change the weights
+    schedule = replace(config.train, log_every=1, save_seconds=None, val_every=None)  # none can change the weights
     weights = checksum("", checkpoint.model.state_dict()) if stored else (config.seed, schedule)
     if inherited:
         weights = fingerprint(weights, checksum("", inherited))
@@ -53,6 +53,7 @@ def check_training(config: Config, ranks: int) -> LanguageModel:
     require(config.optim, "optim is not set")
     require(config.eval, "eval is not set")
     config.train.rows(ranks)
+    config.train.check_model(config.model)
     model = outline(replace(config.model, vocab_size=config.model.vocab_size or _OPEN_VOCABULARY))
     _check_components(config, model)
     return model

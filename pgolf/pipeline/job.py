@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pgolf.data.identity import text_fingerprint
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.formats.checkpoint import Checkpoint
 from pgolf.formats.loading import CHECKPOINT
@@ -26,10 +27,20 @@ def run(job: Job) -> None:
         if so_far.finished:
             log.info(f"{job.folder} has already finished")
             return
-    init = str(job.config.plain["init"]) if job.parent else None
-    known = Result(inputs=inputs.fingerprint, val_fingerprint=inputs.text.fingerprint, init=init)
-    with recording(job, inputs.checkpoint.model, known, going_on=earlier is not None) as recorder:
+    with recording(job, inputs.checkpoint.model, _known(job, inputs), going_on=earlier is not None) as recorder:
         _run_stages(job, inputs, recorder, so_far)
+
+
+def _known(job: Job, inputs: Inputs) -> Result:
+    """What the result says of the run before any stage."""
+    text, tokenizer = inputs.text, inputs.checkpoint.tokenizer
+    assert tokenizer
+    return Result(
+        inputs=inputs.fingerprint,
+        val_fingerprint=text.fingerprint,
+        val_text=text_fingerprint(text.tokens, text.document_starts, tokenizer),
+        init=str(job.config.plain["init"]) if job.parent else None,
+    )
 
 
 def _run_stages(job: Job, inputs: Inputs, recorder: Recorder, so_far: Result) -> None:

@@ -87,7 +87,7 @@ def train(job: Job, inputs: Inputs, recorder: Recorder, earlier: Result) -> Chec
         recorder.trained(Training(**{field.name: getattr(earlier, field.name) for field in fields(Training)}))
     else:
         with Saver(job.folder / RESUME, inputs.fingerprint) as saver:
-            checkpoint, training = stages.train(job.config, inputs, recorder.curve, saver)
+            checkpoint, training = stages.train(job.config, inputs, recorder, saver)
             recorder.trained(training)  # first: a later attempt that finds the checkpoint needs these figures
             ranks.broadcast(lambda: checkpoint.save(path))
     ranks.broadcast(lambda: (job.folder / RESUME).unlink(missing_ok=True))

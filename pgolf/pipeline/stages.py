@@ -1,6 +1,6 @@
 """The stages of a job. Each takes what it needs and returns what it made."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
@@ -17,9 +17,11 @@ from pgolf.formats.loading import ARTIFACT, TOKENIZER
 from pgolf.model.language_model import LanguageModel
 from pgolf.pipeline.config import Config, Job
 from pgolf.pipeline.inputs import Inputs
+from pgolf.pipeline.validating import validator
 from pgolf.quant.calibration import Statistics
 from pgolf.quant.quantizer import TensorRow, tensor_report
 from pgolf.runs.outcomes import Calibrated, Losses, Packed, Scored
+from pgolf.runs.recorder import Recorder
 from pgolf.scoring.blends import Blend, blended
 from pgolf.scoring.learner import Adaptation
 from pgolf.scoring.score import Validation
@@ -36,16 +38,24 @@ class OutOfMemory(UserError):
     pass
 
 
-def train(
-    config: Config, inputs: Inputs, record: Callable[[dict[str, float]], None], saver: Saver
-) -> tuple[Checkpoint, Training]:
+def train(config: Config, inputs: Inputs, recorder: Recorder, saver: Saver) -> tuple[Checkpoint, Training]:
     assert config.optim and inputs.tokens
     torch.manual_seed(config.seed)
     model = LanguageModel(inputs.checkpoint.model.architecture)
     if inputs.inherited:
         model.load_state_dict(inputs.inherited, strict=False)
+    validate = validator(config, inputs.text, recorder.validated) if config.train.val_every else None
     with _fitting_in_memory("a step", "train.micro_batch_tokens"):
-        training = loop.train(model, inputs.tokens, config.train, config.optim, config.runtime, record, saver=saver)
+        training = loop.train(
+            model,
+            inputs.tokens,
+            config.train,
+            config.optim,
+            config.runtime,
+            recorder.curve,
+            saver=saver,
+            validate=validate,
+        )
     return replace(inputs.checkpoint, model=model), training
 
 

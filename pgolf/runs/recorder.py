@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pgolf.quant.quantizer import TensorRow
 from pgolf.rules import CAP, within_cap
-from pgolf.runs.layout import CURVES, DOCUMENTS, POSITIONS, TENSORS, reading
+from pgolf.runs.layout import CURVES, DOCUMENTS, POSITIONS, TENSORS, VALIDATION, reading
 from pgolf.runs.logger import Logger
 from pgolf.runs.markdown import markdown_table
 from pgolf.runs.outcomes import Calibrated, Packed, Scored
@@ -28,15 +28,18 @@ class Recorder:
         self.folder, self.logger, self.result = folder, logger, result
         self._scores: dict[str, Score] = {}
         self._stage_began = time.perf_counter()
-        self._curve_begun = False
+        self._curves_begun: set[Path] = set()
 
     def curve(self, point: dict[str, float]) -> None:
-        if ranks.rank() == 0:
-            if not self._curve_begun:
-                self._cut_curve(point["step"])
-            with (self.folder / CURVES).open("a") as file:
-                print(json.dumps(point), file=file)
+        self._extend_curve(self.folder / CURVES, point)
         self.logger.curve(point)
+
+    def validated(self, step: int, seconds: float, score: Score) -> None:
+        log.info(f"step {step}  validation {score.bpb:.4f} bpb")
+        if math.isfinite(score.bpb):
+            point = {"step": step, "seconds": seconds, "val_bpb": score.bpb, "val_loss": score.loss}
+            self._extend_curve(self.folder / VALIDATION, point)
+            self.logger.validation(point)
 
     def trained(self, training: Training) -> None:
         # The first stage's seconds include all of training, whichever attempt spent them.
@@ -98,9 +101,16 @@ class Recorder:
             result.save(self.folder)
         self.logger.summary(result)
 
-    def _cut_curve(self, step: float) -> None:
+    def _extend_curve(self, path: Path, point: dict[str, float]) -> None:
+        if ranks.rank() == 0:
+            if path not in self._curves_begun:
+                self._cut_curve(path, point["step"])
+            with path.open("a") as file:
+                print(json.dumps(point), file=file)
+
+    def _cut_curve(self, path: Path, step: float) -> None:
         """An earlier attempt may have got further than it saved, and have been killed in the middle of a line."""
-        path, self._curve_begun = self.folder / CURVES, True
+        self._curves_begun.add(path)
         if path.exists():
             with reading(path) as text:
                 lines = [line for line in text.split("\n")[:-1] if json.loads(line)["step"] < step]

@@ -39,6 +39,7 @@ class Result(Settings):
     val_bytes: Count | None = None
     val_raw_bytes: Natural | None = None  # of the text before the tokenizer saw it, where that is known
     val_fingerprint: str | None = None
+    val_text: str | None = None  # a fingerprint of the decoded documents, which does not depend on the tokenizer
     partial: str | None = None  # such as "first 20 of 681 documents"
     order: Literal["strict", "customary"] | None = None  # customary if TTT learned from text that comes later
     score_warmup_seconds: NonNegative = 0.0  # compilation before the last scoring pass

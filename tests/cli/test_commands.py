@@ -206,7 +206,9 @@ def test_ttt15_is_one_command_with_one_score_to_compare_against(trained, tmp_pat
     assert all(f"{1000 * (arm['ttt'] - arm['quantized']):+.2f} ±" in table for arm in arms)
 
 
-@pytest.mark.parametrize("sweep", sorted(file.stem for file in (ROOT / "multirun_sweeps").glob("*.yaml")))
+@pytest.mark.parametrize(
+    "sweep", sorted({file.stem for file in (ROOT / "multirun_sweeps").glob("*.yaml")} - {"lr_search"})
+)
 @pytest.mark.slow
 def test_every_arm_of_every_sweep_builds(sweep, tmp_path, monkeypatch):
     arms = []

@@ -51,9 +51,8 @@ def test_a_sweep_run_again_skips_what_finished_and_resumes_what_stopped(corpus, 
     report = report_in(capsys.readouterr().out)
     assert all(f"{result['val_bpb']:.5f}" in report for result in results)
 
-    with pytest.raises(SystemExit, match=r"other settings \(train.steps was 3, not 2\)"):
-        command("train", *sweep[:-1], "train.steps=2,8", out=tmp_path)
-    assert contents(tmp_path / "0") == finished
+    command("train", *sweep[:-1], "train.steps=2,8", out=tmp_path)
+    assert (contents(tmp_path / "0"), result_of(tmp_path / "3")["steps"]) == (finished, 2)
 
 
 @pytest.mark.slow
