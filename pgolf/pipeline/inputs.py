@@ -8,12 +8,14 @@ from torch import Tensor
 from pgolf.data.shards import TokenStream
 from pgolf.errors import require
 from pgolf.formats.checkpoint import Checkpoint, check_vocabulary, checksum, fill, outline
+from pgolf.model.checks import check_parts
 from pgolf.model.language_model import LanguageModel
 from pgolf.pipeline.config import Config
 from pgolf.pipeline.parent import inherited_weights
 from pgolf.scoring.score import Validation
 from pgolf.system import ranks
 from pgolf.system.files import fingerprint
+from pgolf.system.progress import log
 
 _OPEN_VOCABULARY = 1024  # pieces of a trained tokenizer, where the model leaves the number open
 _SAMPLES = 256
@@ -56,6 +58,8 @@ def check_training(config: Config, ranks: int) -> LanguageModel:
     config.train.check_model(config.model)
     model = outline(replace(config.model, vocab_size=config.model.vocab_size or _OPEN_VOCABULARY))
     _check_components(config, model)
+    for warning in check_parts(model, config.runtime):
+        log.warning(warning)
     return model
 
 

@@ -88,7 +88,7 @@ def test_the_clock_goes_on_from_what_was_spent(corpus, tmp_path, monkeypatch):
     from pgolf.training.loop import train
 
     now = [0]
-    monkeypatch.setattr("pgolf.training.loop.train", lambda *given, saver: train(*given, lambda: now[-1], saver))
+    monkeypatch.setattr("pgolf.training.loop.train", lambda *given, **named: train(*given, lambda: now[-1], **named))
     step = Stepper.__call__
     monkeypatch.setattr(Stepper, "__call__", lambda *arguments: (now.append(now[-1] + 1), step(*arguments))[1])
     overrides = [*SHORT, *corpus, "train.steps=null", "train.seconds=12"]
