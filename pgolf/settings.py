@@ -6,22 +6,22 @@ from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Annotated, Any, get_type_hints
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, FiniteFloat, TypeAdapter, ValidationError
 from pydantic_core import CoreSchema, core_schema
 
 from pgolf.errors import UserError
 
 
 def Between(low: float, high: float = math.inf, open_low: bool = False, open_high: bool = False) -> Any:
-    """A finite number's bounds, as in `Annotated[int, Between(1, 16)]`."""
+    """A number's bounds, as in `Annotated[int, Between(1, 16)]`."""
     bounds: dict[str, Any] = {"gt" if open_low else "ge": low, "lt" if open_high else "le": high}
-    return Field(allow_inf_nan=False, **{key: bound for key, bound in bounds.items() if math.isfinite(bound)})
+    return Field(**{key: bound for key, bound in bounds.items() if math.isfinite(bound)})
 
 
 Count = Annotated[int, Between(1)]
 Natural = Annotated[int, Between(0)]
-Positive = Annotated[float, Between(0, open_low=True)]
-NonNegative = Annotated[float, Between(0)]
+Positive = Annotated[FiniteFloat, Between(0, open_low=True)]
+NonNegative = Annotated[FiniteFloat, Between(0)]
 Share = Annotated[float, Between(0, 1)]
 Decay = Annotated[float, Between(0, 1, open_high=True)]
 
