@@ -1,7 +1,7 @@
 """The stages of a run in turn, on one device and made-up text. Each reports as soon as it has been measured."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -37,15 +37,19 @@ def rehearse(plan: Plan, config: Config, architecture: Architecture) -> None:
     verdicts.judge_memory(plan, config)
 
 
-def project_steps(schedule: Schedule, loop_off: float, loop_on: float) -> tuple[int, float]:
-    """How many steps the run takes, and their mean seconds. The loop turns on at a share of whatever ends the run."""
-    share = schedule.loop_from
-    mean_by_count = share * loop_off + (1 - share) * loop_on
-    if schedule.steps is not None and schedule.steps * mean_by_count <= (schedule.seconds or math.inf):
-        return schedule.steps, mean_by_count
+def project_steps(schedule: Schedule, seconds: list[float]) -> np.ndarray:
+    """How many steps each stage has, from the seconds of one. A stage is a share of whatever ends the run."""
+    lengths = np.array([end - start for start, end in schedule.stages()])
+    if schedule.steps is not None and schedule.steps * (lengths @ seconds) <= (schedule.seconds or math.inf):
+        return schedule.steps * lengths
     assert schedule.seconds
-    mean_by_clock = 1 / (share / loop_off + (1 - share) / loop_on)
-    return int(min(schedule.seconds / mean_by_clock, schedule.steps or math.inf)), mean_by_clock
+    by_clock = schedule.seconds * lengths / seconds
+    return by_clock * min(1, (schedule.steps or math.inf) / by_clock.sum())
+
+
+def _mean(values: Sequence[float], steps: np.ndarray) -> float:
+    """Of a value that each stage has, over all steps."""
+    return float(np.average(values, weights=steps if steps.any() else None))
 
 
 class _Rehearsal:
@@ -78,17 +82,24 @@ class _Rehearsal:
         plan, schedule = self.plan, self.config.train
         with self._memory_for("training"):
             measured = shares.training(self.model, tokens, self.config, plan.ranks)
-        steps, mean = project_steps(schedule, measured.loop_off, measured.loop_on)
-        loop_off, loop_on = 1000 * measured.loop_off, 1000 * measured.loop_on
+        counts, stages = (
+            project_steps(schedule, measured.each),
+            [schedule.stage(start) for start, _ in schedule.stages()],
+        )
+        steps, mean = round(counts.sum()), _mean(measured.each, counts)
+        # With a length or batch schedule, these are the first stage's and the last's.
+        loop_off, loop_on = 1000 * measured.each[0], 1000 * measured.each[-1]
         communication = 1000 * measured.communication
         finding = f"{1000 * mean:.1f} ms, of which {communication:.1f} for communication"
-        if loop_off != loop_on:
+        if schedule.length_schedule or schedule.batch_schedule:
+            finding += "; by stage " + ", ".join(f"{1000 * seconds:.1f}" for seconds in measured.each)
+        elif loop_off != loop_on:
             finding += f"; {loop_off:.1f} with the layer loop off, {loop_on:.1f} with it on"
         parts = {"loop_off_ms": loop_off, "loop_on_ms": loop_on, "communication_ms": communication}
         plan.report("A step", finding, step_ms=1000 * mean, steps=steps, **parts)
         self._report("training", Cost(steps * mean, measured.warmup), f" for {steps:,} steps")
         if steps != schedule.steps:
-            report_text(plan, schedule, steps)
+            report_text(plan, schedule, steps, round(steps * _mean([stage.batch_tokens for stage in stages], counts)))
 
     def calibrate(self, tokens: TokenStream) -> None:
         quant = self.config.quant

@@ -11,12 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgolf.data.batches import batches
 from pgolf.data.shards import TokenStream
 from pgolf.model.language_model import LanguageModel
 from pgolf.pipeline.config import Config
 from pgolf.planning.plan import Cost
-from pgolf.planning.sizing import rank_rows
 from pgolf.planning.timing import all_reduce_seconds, sample, timed
 from pgolf.quant.calibration import Statistics
 from pgolf.quant.quantizer import Quantizer
@@ -26,6 +24,9 @@ from pgolf.scoring.learner import Adaptation
 from pgolf.scoring.score import Validation
 from pgolf.scoring.scorer import Scorer
 from pgolf.system.runtime import Runtime
+from pgolf.training.loop import open_batches
+from pgolf.training.saving import Position
+from pgolf.training.schedule import Schedule, Stage
 from pgolf.training.stepper import Stepper
 
 _MOST_STEPS = 255
@@ -37,37 +38,39 @@ _BLEND_TARGETS_ON_CPU = 1_000_000
 class Steps(NamedTuple):
     """Seconds."""
 
-    loop_off: float
-    loop_on: float  # the same, in a model that has no layer loop
-    communication: float  # included in both
+    each: list[float]  # of a step in each of the schedule's stages
+    communication: float  # included in those
     warmup: float
 
 
 def training(model: LanguageModel, tokens: TokenStream, config: Config, ranks: int) -> Steps:
     """Trains `model` a little, and leaves it on the CPU. Later stages need that: products with zeros run faster."""
     assert config.optim
-    runtime, rows = config.runtime, rank_rows(config.train, ranks)
-    schedule = replace(config.train, batch_tokens=rows * config.train.window)
+    runtime, schedule = config.runtime, _for_one_rank(config.train, ranks)
     stepper = Stepper(model, schedule, config.optim, runtime)
     _, warmup = timed(stepper.warm_up, runtime)
     communication, numbers = _gradient_exchange(model, ranks), count()
+    measured: dict[Stage, float] = {}
 
-    with closing(batches(tokens, rows, schedule.window, runtime.torch_device, schedule.tbptt)) as data:
+    with closing(open_batches(tokens, schedule, runtime, Position())) as data:
 
         def step() -> None:
-            stepper(next(numbers), 1.0, next(data))
+            stepper(next(numbers), 1.0, data.take(stepper.stage.batch_tokens // schedule.window))
 
-        def seconds_a_step(looping: bool) -> float:
-            stepper.loop(looping)
-            step()
-            done, seconds = sample(step, runtime, _MOST_STEPS)
-            return seconds / done + communication
+        def seconds_a_step(progress: float) -> float:
+            stepper.enter(progress)
+            work = stepper.stage if model.architecture.loop else stepper.stage._replace(looping=False)
+            if work not in measured:
+                step()
+                done, seconds = sample(step, runtime, _MOST_STEPS)
+                measured[work] = seconds / done + communication
+            return measured[work]
 
-        first = seconds_a_step(schedule.loop_from == 0)
-        second = seconds_a_step(True) if model.architecture.loop and schedule.loop_from > 0 else first
+        each = [seconds_a_step(start) for start, _ in schedule.stages()]
+    stepper.finish()
     model.zero_grad()
     model.cpu()
-    return Steps(first, second, communication, warmup)
+    return Steps(each, communication, warmup)
 
 
 def calibration(model: LanguageModel, tokens: TokenStream, quant: Quantizer, runtime: Runtime, ranks: int) -> Cost:
@@ -146,6 +149,16 @@ def totalling(text: Validation, runtime: Runtime) -> float:
     targets = len(text.target_bytes)
     nats, positions = np.ones(targets, np.float32), np.ones(targets, np.int32)
     return timed(lambda: text.score(nats, positions), runtime)[1]
+
+
+def _for_one_rank(schedule: Schedule, ranks: int) -> Schedule:
+    """The batches of the rank that has the most windows."""
+
+    def share(tokens: float) -> int:
+        return math.ceil(tokens / schedule.window / ranks) * schedule.window
+
+    ramp = [[start, share(tokens), lr_scale] for start, tokens, lr_scale in schedule.batch_schedule]
+    return replace(schedule, batch_tokens=share(schedule.batch_tokens), batch_schedule=ramp)
 
 
 def _positions(chunks: list[list[Window]]) -> int:

@@ -27,18 +27,20 @@ def size_up(plan: Plan, config: Config, model: LanguageModel, available: int | N
 
 
 def rank_rows(schedule: Schedule, ranks: int) -> int:
-    """The windows in a step of the rank that has the most."""
-    return math.ceil(schedule.rows(ranks) / ranks)
+    """The windows in the largest step of the rank that has the most."""
+    return math.ceil(_largest_batch(schedule) // schedule.window / ranks)
 
 
-def report_text(plan: Plan, schedule: Schedule, steps: int | None) -> None:
+def report_text(plan: Plan, schedule: Schedule, steps: int | None, needed: int | None = None) -> None:
+    """`needed` counts the tokens, if it is the clock that ends the run."""
     available = plan.figures.available_tokens
     if steps is None:
-        finding = f"{1000 * schedule.batch_tokens:,} tokens for every 1,000 steps"
+        thousand, about = schedule.tokens(1000), "about " if schedule.batch_schedule else ""
+        finding = f"{about}{thousand:,} tokens for every 1,000 steps"
         if available:
-            finding += f"; the text has {available:,}, and repeats after {available // schedule.batch_tokens:,} steps"
+            finding += f"; the text has {available:,}, and repeats after {about}{1000 * available // thousand:,} steps"
         return plan.report("Training text", finding)
-    needed = steps * schedule.batch_tokens
+    needed = schedule.tokens(steps) if needed is None else needed
     epochs = needed / available if available else None
     finding = f"{needed:,} tokens for {steps:,} steps"
     if epochs is not None:
@@ -75,12 +77,17 @@ def _size_step(plan: Plan, schedule: Schedule) -> None:
     rows = rank_rows(schedule, plan.ranks)
     micro_batches = math.ceil(rows / (schedule.micro_batch_tokens // schedule.window))
     tokens = rows * schedule.window
-    finding = f"{schedule.batch_tokens:,} tokens; {tokens:,} a rank with nproc={plan.ranks}"
+    batch, bound = _largest_batch(schedule), "at most " if schedule.batch_schedule else ""
+    finding = f"{bound}{batch:,} tokens; {tokens:,} a rank with nproc={plan.ranks}"
     if micro_batches > 1:
         finding += f", in {micro_batches} micro-batches"
-    if schedule.rows(plan.ranks) % plan.ranks:
+    if any(schedule.stage(start).batch_tokens // schedule.window % plan.ranks for start, _ in schedule.stages()):
         finding += "; the windows do not divide evenly, so some ranks wait"
-    plan.report("A step", finding, tokens_per_step=schedule.batch_tokens, tokens_per_rank=tokens)
+    plan.report("A step", finding, tokens_per_step=batch, tokens_per_rank=tokens)
+
+
+def _largest_batch(schedule: Schedule) -> int:
+    return max(schedule.stage(start).batch_tokens for start, _ in schedule.stages())
 
 
 def _clock_by_settings(config: Config) -> str:

@@ -20,7 +20,7 @@ class TorchOptimizer:
     def __init__(self, role: str, factory: partial, weights: list[nn.Parameter], lr: float, decay: float) -> None:
         self._prefix, self._factory = f"{PREFIX}{role}/", factory
         self._kind: Any = factory.func
-        decays = "weight_decay" in inspect.signature(factory).parameters
+        decays = "weight_decay" in inspect.signature(self._kind).parameters
         self._given = {"lr": lr} | ({"weight_decay": decay} if decays else {}) | factory.keywords
         self._try_on_copies(weights)
         self.optimizer = self._build(weights)

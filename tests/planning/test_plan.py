@@ -138,6 +138,24 @@ def test_lora_and_both_phases_of_a_loop_are_projected(corpus, tmp_path, monkeypa
 
 
 @pytest.mark.slow
+def test_each_stage_of_a_batch_ramp_is_measured_and_counted(corpus, tmp_path, monkeypatch):
+    ramp = [*MEASURED, *corpus, "ttt=none", "quant=none", "nproc=2", "train.batch_schedule=[[0,256,1],[0.5,1024,2]]"]
+    ramp.remove("quant.calibration.sequences=4")
+    # A step takes 0.1 s for each of the rank's rows.
+    rows, accumulate = [], Stepper.accumulate
+    monkeypatch.setattr(
+        Stepper, "accumulate", lambda self, batch: (rows.append(len(batch)), accumulate(self, batch))[1]
+    )
+    monkeypatch.setattr(shares, "sample", lambda *_: (1, 0.1 * rows[-1]))
+    monkeypatch.setattr(shares, "all_reduce_seconds", lambda *_: 0.0)
+    figures = plan(*ramp, out=tmp_path)
+    assert (figures["tokens_per_step"], figures["tokens_per_rank"]) == (1024, 512)
+    assert (figures["training_tokens"], figures["step_ms"]) == (15 * 256 + 15 * 1024, pytest.approx(500))
+    figures = plan(*ramp, "train.steps=null", "train.seconds=16", out=tmp_path)
+    assert (figures["steps"], figures["training_tokens"]) == (40 + 10, 40 * 256 + 10 * 1024)
+
+
+@pytest.mark.slow
 def test_the_override_for_an_exceeded_training_clock_fits_it(corpus, tmp_path):
     message = refusal(*MEASURED, *corpus, "ttt=none", "train.steps=null", "train.seconds=700", out=tmp_path)
     seconds = int(re.search(r"set train.seconds=(\d+)", message)[1])
@@ -179,8 +197,9 @@ def test_projected_steps_are_those_of_the_schedule(loop_from, loop_off, slowdown
     while (left := schedule.steps_left(step, elapsed)) >= 1:
         elapsed += loop_off * (slowdown if step / (step + left) >= loop_from else 1)
         step += 1
-    steps, mean = project_steps(schedule, loop_off, loop_off * slowdown)
-    assert (steps, steps * mean) == pytest.approx((step, elapsed), rel=0.01)
+    seconds = [loop_off * (slowdown if start >= loop_from else 1) for start, _ in schedule.stages()]
+    steps = project_steps(schedule, seconds)
+    assert (steps.sum(), steps @ seconds) == pytest.approx((step, elapsed), rel=0.01)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 8])
