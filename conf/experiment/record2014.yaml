@@ -4,6 +4,7 @@ defaults:
   - recurrent11_caseops
   - _self_
 model:
+  segment: 3072
   mixers:
     A: {query_gain: 5.25}
 train:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pgolf.errors import require
-from pgolf.model.language_model import EMBEDDING, LanguageModel
+from pgolf.model.language_model import LanguageModel
 from pgolf.settings import Decay, Natural, NonNegative, Positive, Settings, added
 from pgolf.system import collectives, ranks
 from pgolf.system.runtime import Runtime
@@ -143,10 +143,10 @@ class Optimizers:
 
 
 def _by_role(model: LanguageModel) -> dict[str, list[nn.Parameter]]:
-    roles = {f"{name}.weight": "embedding" if name == EMBEDDING else "matrix" for name in model.matrices()}
+    roles = model.roles()
     weights: dict[str, list[nn.Parameter]] = {"matrix": [], "embedding": [], "scalar": []}
     for name, parameter in model.named_parameters():
-        weights[roles.get(name, "scalar")].append(parameter)
+        weights[roles[name]].append(parameter)
     return weights
 
 

@@ -74,12 +74,14 @@ class Schedule(Settings):
             try_curve(self.lr_schedule)
 
     def check_model(self, architecture: Architecture) -> None:
-        if architecture.segment is None:  # so windows are cut into sequences
-            for _, length in self.length_schedule:
+        for _, length in self.length_schedule:
+            name = f"{length} in train.length_schedule"
+            if architecture.segment:
                 require(
-                    not self.window % length,
-                    f"{length} in train.length_schedule must divide train.window={self.window}",
+                    length <= architecture.segment, f"{name} exceeds model.segment={architecture.segment}; raise it"
                 )
+            else:  # so windows are cut into sequences
+                require(not self.window % length, f"{name} must divide train.window={self.window}")
 
     def rows(self, ranks: int) -> int:
         """Windows in `batch_tokens`, if every stage's batch can be cut into windows and divided among the ranks."""

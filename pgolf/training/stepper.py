@@ -3,14 +3,13 @@
 import copy
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import count
 
 import torch
 from torch import Tensor, nn
 
 from pgolf.errors import require
-from pgolf.model.language_model import EMBEDDING, LanguageModel
+from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import State, map_state
 from pgolf.model.working_copy import WorkingCopy
 from pgolf.system import ranks
@@ -38,7 +37,7 @@ class Stepper:
         self.stage, self._progress = schedule.stage(0), 0.0
         if schedule.objective:
             model.add_module(_OBJECTIVE, _built(schedule.objective, model))
-        self.weights = WorkingCopy(model, runtime)
+        self.weights, self._roles = WorkingCopy(model, runtime), model.roles()
         if schedule.objective:
             self._try_objective()
         self.loss = _loss
@@ -83,11 +82,13 @@ class Stepper:
 
     def enter(self, progress: float) -> None:
         """Take the next steps as they are at this share of the run."""
-        self.stage, self._progress = self.schedule.stage(progress), progress
-        self.loop(self.stage.looping)
-        model, full = self.weights.model, self.weights.master.architecture
-        if full.segment and (segment := self.stage.length or full.segment) != model.architecture.segment:
-            model.architecture = replace(full, segment=segment)
+        stage, model = self.schedule.stage(progress), self.weights.model
+        if stage.looping and not self.stage.looping:
+            self.weights.master.copy_untied_mlps()
+        self.loop(stage.looping)
+        if self.schedule.length_schedule and model.architecture.segment:
+            model.cut_at(stage.length or model.architecture.segment)
+        self.stage, self._progress = stage, progress
 
     def loop(self, looping: bool) -> None:
         model = self.weights.model
@@ -205,7 +206,9 @@ class Stepper:
     def _rounded(self, name: str, weight: Tensor) -> Tensor:
         if name.partition(".")[0] == _OBJECTIVE:  # which is never packed
             return weight
-        bits = self.schedule.qat_embedding_bits if name == EMBEDDING else self.schedule.qat_bits
+        bits = (
+            self.schedule.qat_embedding_bits if self._roles[f"{name}.weight"] == "embedding" else self.schedule.qat_bits
+        )
         scale = weight.abs().amax(1, keepdim=True).clamp_(min=1e-12) / (2 ** (bits - 1) - 1)
         return (weight / scale).round_().mul_(scale)
 

@@ -147,6 +147,7 @@ def test_each_stage_of_a_batch_ramp_is_measured_and_counted(corpus, tmp_path, mo
         Stepper, "accumulate", lambda self, batch: (rows.append(len(batch)), accumulate(self, batch))[1]
     )
     monkeypatch.setattr(shares, "sample", lambda *_: (1, 0.1 * rows[-1]))
+    monkeypatch.setattr(shares, "scoring", lambda *_: Cost(1.0))
     monkeypatch.setattr(shares, "all_reduce_seconds", lambda *_: 0.0)
     figures = plan(*ramp, out=tmp_path)
     assert (figures["tokens_per_step"], figures["tokens_per_rank"]) == (1024, 512)

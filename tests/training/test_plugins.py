@@ -8,7 +8,8 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
-from tiny import CPU, LOOPED, TINY, VOCABULARY, configured, on_ranks, random_model, stream_of
+from stopping import SHORT, stop, weights
+from tiny import CPU, LOOPED, TINY, VOCABULARY, command, configured, on_ranks, random_model, stream_of
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
@@ -19,10 +20,12 @@ from pgolf.training.averaging import SWA, Averaging
 from pgolf.training.curves import Cosine, Curve, Piecewise
 from pgolf.training.loop import train
 from pgolf.training.objective import Objective
+from pgolf.training.optimizers import MuonAdam, Optimizers
 from pgolf.training.saving import Saver
 from pgolf.training.stepper import Stepper
 
 CONFIG = configured(*TINY)
+ONE_LOOPED = [*LOOPED, "model.layers=A", "model.loop=[0,0]", "model.loop_passes=2", "model.lanes_from=null"]
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=3000)
 
 
@@ -138,7 +141,7 @@ def test_an_optimizer_named_in_yaml_steps_as_it_does_alone():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("overrides", [["model.layers=A"], LOOPED])
+@pytest.mark.parametrize("overrides", [["model.layers=A"], ONE_LOOPED])
 def test_no_stage_compiles_on_the_clock(overrides, tmp_path, monkeypatch):
     counter, at_warm_up, warm_up = CompileCounter(), [], Stepper.warm_up
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
@@ -170,6 +173,36 @@ def test_validation_is_off_the_clock_and_leaves_no_trace(tmp_path):
     assert calls == [(2, 0, 4), (4, 0, 6), (5, 0, 6)]
     assert training.train_seconds == 0
     torch.testing.assert_close(weights, plain, atol=0, rtol=0)
+
+
+class Halved(Optimizers):
+    def step(self, index, lr_scale):
+        super().step(index, lr_scale / 2)
+
+
+class FirstRelease(MuonAdam):
+    def build(self, model, runtime):
+        return Halved(self, model, runtime)
+
+
+def test_a_subclass_of_the_whole_optim_group_takes_the_steps():
+    batch, weights = torch.randint(VOCABULARY, (8, 65)), []
+    for optim, lr_scale in ((FirstRelease(**vars(CONFIG.optim)), 1.0), (CONFIG.optim, 0.5)):
+        stepper = Stepper(random_model("model.layers=A"), CONFIG.train, optim, CPU)
+        stepper(0, lr_scale, batch)
+        weights.append(stepper.state())
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_shipped_choices_train_and_resume_from_the_command_line(corpus, tmp_path):
+    choices = ["train/averaging=swa", "train.averaging.every=1", "train.averaging.below=1", "train/loader=coprime"]
+    choices += ["train/lr_schedule=cosine", "optim/matrix=adamw", "optim/decay_schedule=late_half"]
+    overrides = [*SHORT, *corpus, "model.layers=A", *choices]
+    command("train", *overrides, out=tmp_path / "whole")
+    stop(overrides, tmp_path / "run")
+    assert command("train", f"resume={tmp_path}/run", out=tmp_path / "run")["resumed_at"] == 5
+    assert weights(tmp_path / "run") == weights(tmp_path / "whole")
 
 
 class Unsummed(Ahead):

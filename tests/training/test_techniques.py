@@ -161,3 +161,15 @@ def test_the_rate_follows_the_batch_and_rises_after_each_change_of_length(tmp_pa
 def test_a_schedule_that_cannot_work_is_refused(changes, cause):
     with pytest.raises(UserError, match=cause):
         Stepper(random_model("model.layers=A"), replace(CONFIG.train, **changes), CONFIG.optim, CPU)
+
+
+def test_untied_mlps_are_copied_once_as_the_loop_turns_on():
+    model = random_model(*LOOPED, "model.untie_mlps=true")
+    stepper = Stepper(model, CONFIG.train, CONFIG.optim, CPU)
+    first, repeat, *_ = (mlp.up.weight for mlp in model.layers[1].mlps)
+    equal = []
+    for progress in (0.3, 0.4, 0.5):
+        first.data += 1
+        stepper.enter(progress)
+        equal.append(torch.equal(first, repeat))
+    assert equal == [False, True, False]
