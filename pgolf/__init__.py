@@ -6,9 +6,9 @@ from pgolf import legacy  # noqa: F401, as importing it makes the old import pat
 from pgolf.errors import UserError
 
 if TYPE_CHECKING:
-    from pgolf.api import load, quantize, score
+    from pgolf.api import audit_scorer, load, pack, quantize, score, unpack
 
-__all__ = ["UserError", "load", "quantize", "score"]
+__all__ = ["UserError", "audit_scorer", "load", "pack", "quantize", "score", "unpack"]
 
 
 def __getattr__(name: str) -> Any:

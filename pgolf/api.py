@@ -1,14 +1,25 @@
-"""Loading, quantizing and scoring from Python, without Hydra."""
+"""pgolf from Python, without Hydra: for its own models, and for anyone's."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pgolf.audit.function import audit_function
+from pgolf.audit.verdicts import Findings
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import UserError, require
 from pgolf.formats.checkpoint import Checkpoint
 from pgolf.formats.loading import TOKENIZER, load_checkpoint
+from pgolf.formats.state_dict import unpack as unpack
 from pgolf.quant.calibration import Calibration
+from pgolf.quant.foreign import ForeignModel, Logits
+from pgolf.quant.packing import Packed, Packer
 from pgolf.quant.waterfill import Waterfill
 from pgolf.scoring.contexts import Sliding
 from pgolf.scoring.score import Score, Validation
@@ -64,6 +75,77 @@ def score(
     text = Validation.read(data.tokens("val", tokenizer, default_cache()), tokenizer, max_docs)
     scorer = Scorer(checkpoint.model, text, context, None, Runtime(device))
     return text.score(scorer.run().numpy(), scorer.window_positions().numpy())
+
+
+def pack(
+    module: nn.Module,
+    tokens: Tensor | np.ndarray,
+    path: str | Path,
+    *,
+    max_bytes: int,
+    logits: Logits | None = None,
+    held_out: int | None = None,
+    seed: int = 1337,
+) -> Packed:
+    """Pack any language model by water-filling, into a file of at most `max_bytes`. The module is left as it was.
+
+    `tokens` is training text, (rows, length). Its last `held_out` rows, by default an eighth, only measure the result.
+    `logits(tokens)` stands in for a forward pass that does not give logits.
+    """
+    path, rows = Path(path).expanduser(), _token_ids(tokens)
+    require(rows.ndim == 2 and len(rows) > 1, f"tokens must be (rows, length), with 2 rows or more, not {rows.shape}")
+    held_out = max(1, len(rows) // 8) if held_out is None else held_out
+    require(0 < held_out < len(rows), f"held_out={held_out} must be from 1 to {len(rows) - 1}")
+    require(isinstance(max_bytes, Real) and max_bytes >= 1, f"max_bytes={max_bytes!r} must be a positive number")
+    require(not path.is_dir(), f"{path} is a folder; name the file to write")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    model = ForeignModel(module, logits)
+    with model.borrowed():
+        text = torch.from_numpy(rows).to(model.device)
+        content, packed = Packer(model, text[:-held_out], seed).pack(int(max_bytes), text[-held_out:])
+    write_atomically(path, content)
+    return packed
+
+
+def audit_scorer(
+    losses: Callable[[Any], Any],
+    tokens: Tensor | np.ndarray | list[int],
+    vocab_size: int,
+    *,
+    sums: int = 3,
+    seed: int = 0,
+) -> Findings:
+    """Check by experiment that a scorer is causal and normalised.
+
+    `losses(tokens)` scores afresh at each call, and gives the nats of tokens[1:]. It gets what `tokens` is: a tensor,
+    an array or a list. Each of the `sums` calls it `vocab_size` times.
+    """
+    ids = _token_ids(tokens)
+    require(ids.ndim == 1 and len(ids) > 2, f"tokens must be one sequence of 3 or more, not of shape {ids.shape}")
+    require(max(1, ids.max()) < vocab_size, f"vocab_size={vocab_size} must exceed 1 and the largest token, {ids.max()}")
+    require(sums >= 0, f"sums={sums} must not be negative")
+
+    def nats_of(text: np.ndarray) -> np.ndarray:
+        nats = torch.as_tensor(losses(_like(tokens, text)), dtype=torch.float64).detach().cpu().numpy().copy()
+        require(nats.size == len(text) - 1, f"losses gave {nats.size:,} values for {len(text) - 1:,} targets")
+        return nats.ravel()
+
+    return audit_function(nats_of, ids, vocab_size, sums, seed)
+
+
+def _token_ids(tokens: Tensor | np.ndarray | list[int]) -> np.ndarray:
+    ids = tokens.detach().cpu() if isinstance(tokens, Tensor) else torch.from_numpy(np.array(tokens))
+    require(ids.numel(), "tokens is empty")
+    require(not ids.is_floating_point(), f"tokens must be whole numbers, not {ids.dtype}")
+    require(ids.long().min() >= 0, "tokens must not be negative")
+    return ids.long().numpy().copy()
+
+
+def _like(tokens: Tensor | np.ndarray | list[int], ids: np.ndarray) -> Any:
+    """A copy of `ids`, of the kind that the caller's own code works with."""
+    if isinstance(tokens, Tensor):
+        return torch.tensor(ids).to(tokens)
+    return ids.astype(tokens.dtype) if isinstance(tokens, np.ndarray) else ids.tolist()
 
 
 def _tokenizer(checkpoint: Checkpoint) -> Tokenizer:

@@ -49,6 +49,11 @@ class Findings(NamedTuple):
     def broken(self) -> list[Rule]:
         return [rule for rule in self.rules if self.status(rule) == Status.FAIL]
 
+    @property
+    def passed(self) -> bool:
+        """Whether every experiment was made, and found nothing."""
+        return all(verdict.status == Status.PASS for verdict in self.verdicts)
+
     def status(self, rule: Rule) -> Status:
         return max(verdict.status for verdict in self.verdicts if verdict.rule == rule)
 

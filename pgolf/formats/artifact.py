@@ -19,10 +19,11 @@ from pgolf.formats.checkpoint import Checkpoint, check_version, fill, refusing
 from pgolf.formats.encodings import Encoded
 
 MAGIC = b"PGOLF\0"
+STATE_MAGIC = b"PGOLFS"  # of a packed state dict, which has the same prefix
 VERSION = 1
+MAX_HEAD = 1 << 28
 
 _PREFIX = struct.Struct("<6sH32s")  # magic, version, SHA-256 of all that follows
-_MAX_HEAD = 1 << 28
 _PAIRS_OF_BYTES = [{"id": lzma.FILTER_LZMA2, "preset": 9, "dict_size": 1 << 20, "lc": 0, "lp": 1, "pb": 1}]
 
 
@@ -50,8 +51,7 @@ def pack(checkpoint: Checkpoint, matrices: dict[str, Encoded], coder: coders.Cod
     description = checkpoint.describe() | {"coder": coder, "matrices": contents}
     arrays["description"] = np.frombuffer(json.dumps(description).encode(), np.uint8)
     stored = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
-    body = b"".join([lzma.compress(stored, check=lzma.CHECK_NONE, filters=_PAIRS_OF_BYTES), *streams])
-    content = _PREFIX.pack(MAGIC, VERSION, hashlib.sha256(body).digest()) + body
+    content = seal(MAGIC, stored, streams)
     return Artifact(content, matrices, dict(zip(matrices, map(len, streams), strict=True)))
 
 
@@ -59,18 +59,12 @@ def read_artifact(path: Path, config_dirs: Sequence[Path] = ()) -> Checkpoint:
     """The checkpoint comes without its tokenizer, of which the artifact holds only the hash."""
     with refusing(path):
         content = path.read_bytes()
-        _, version, digest = _PREFIX.unpack_from(content)
-        check_version(version, VERSION)
-        body = content[_PREFIX.size :]
-        require(hashlib.sha256(body).digest() == digest, "its checksum is wrong: it is cut or corrupt")
-        reader = lzma.LZMADecompressor(memlimit=_MAX_HEAD)
-        head = reader.decompress(body, _MAX_HEAD)
-        require(reader.eof, f"its head is cut, or longer than {_MAX_HEAD:,} bytes")
+        head, streams = unseal(content)
         arrays = safetensors.numpy.load(head)
         description = json.loads(arrays.pop("description").tobytes())
         checkpoint = Checkpoint.from_description(description, config_dirs)
 
-        unread, streams, position = checkpoint.model.matrices(), reader.unused_data, 0
+        unread, position = checkpoint.model.matrices(), 0
         for name, encoding, length in description["matrices"]:
             rows, columns = unread.pop(name).weight.shape
             codes = coders.decode(streams[position : position + length], (rows, columns), description["coder"])
@@ -79,3 +73,20 @@ def read_artifact(path: Path, config_dirs: Sequence[Path] = ()) -> Checkpoint:
             position += length
         fill(checkpoint.model, {name: torch.from_numpy(array) for name, array in arrays.items()})
         return replace(checkpoint, artifact_bytes=len(content))
+
+
+def seal(magic: bytes, head: bytes, streams: list[bytes]) -> bytes:
+    body = b"".join([lzma.compress(head, check=lzma.CHECK_NONE, filters=_PAIRS_OF_BYTES), *streams])
+    return _PREFIX.pack(magic, VERSION, hashlib.sha256(body).digest()) + body
+
+
+def unseal(content: bytes) -> tuple[bytes, bytes]:
+    """The head, and the streams of codes."""
+    _, version, digest = _PREFIX.unpack_from(content)
+    check_version(version, VERSION)
+    body = content[_PREFIX.size :]
+    require(hashlib.sha256(body).digest() == digest, "its checksum is wrong: it is cut or corrupt")
+    reader = lzma.LZMADecompressor(memlimit=MAX_HEAD)
+    head = reader.decompress(body, MAX_HEAD)
+    require(reader.eof, f"its head is cut, or longer than {MAX_HEAD:,} bytes")
+    return head, reader.unused_data

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pgolf.data.tokenizer import Tokenizer
 from pgolf.errors import require
-from pgolf.formats.artifact import MAGIC, read_artifact
+from pgolf.formats.artifact import MAGIC, STATE_MAGIC, read_artifact
 from pgolf.formats.checkpoint import Checkpoint
 
 CHECKPOINT, ARTIFACT, TOKENIZER = "checkpoint.safetensors", "model.pgolf", "tokenizer.model"
@@ -22,8 +22,9 @@ def load_checkpoint(
         require(present, f"checkpoint={path} holds neither {CHECKPOINT} nor {ARTIFACT}")
         path = present[-1 if prefer_float else 0]
     with path.open("rb") as file:
-        packed = file.read(len(MAGIC)) == MAGIC
-    checkpoint = read_artifact(path, config_dirs) if packed else Checkpoint.read(path, config_dirs)
+        magic = file.read(len(MAGIC))
+    require(magic != STATE_MAGIC, f"{path} holds only a module's weights; read it with pgolf.unpack")
+    checkpoint = read_artifact(path, config_dirs) if magic == MAGIC else Checkpoint.read(path, config_dirs)
     if tokenizer:
         return checkpoint.with_tokenizer(Tokenizer.read(tokenizer))
     if not checkpoint.tokenizer:

@@ -18,11 +18,18 @@ class _Trial(NamedTuple):
 
 
 def fit(
-    attempt: Callable[[float], Packed], budget: int, finest: float, coarsest: float, guess: float, slope: float
+    attempt: Callable[[float], Packed],
+    budget: int,
+    finest: float,
+    coarsest: float,
+    guess: float,
+    slope: float,
+    label: str = "quant.max_bytes",
 ) -> Packed:
     """The largest attempt within `budget`. Sizes fall from `finest` to `coarsest`, by about `slope` bytes a unit.
 
-    Attempts are expensive and sizes nearly linear, so this is the secant method, kept inside what is known.
+    Attempts are expensive and sizes nearly linear, so this is the secant method, kept inside what is known. `label`
+    is what the user calls the budget.
     """
     aim = budget * (1 - TOLERANCE / 2)
     over = under = None  # the last setting on each side of the budget
@@ -34,7 +41,7 @@ def fit(
         size = len(packed)
         log.info(f"Fitting {budget:,} bytes: {size:,}")
         if size > budget:
-            require(setting < coarsest, f"quant.max_bytes={budget} cannot be met: the smallest possible size is {size}")
+            require(setting < coarsest, f"{label}={budget} cannot be met: the smallest possible size is {size}")
             over = setting
         else:
             under, best = setting, packed if best is None else max(best, packed, key=len)

@@ -71,6 +71,10 @@ def in_batches(text: Tensor, runtime: Runtime, observe: Callable[[slice], object
 def pooled(sums: Statistics) -> Statistics:
     for total in sums.values():
         ranks.all_reduce(total)
+    require_finite(sums)
+    return sums
+
+
+def require_finite(sums: Statistics) -> None:
     for name in sorted(sums, key=lambda name: name.startswith(EMBEDDING)):  # the head comes last, after any cause
         require(sums[name].isfinite().all(), f"calibration met NaN or infinity at {name}")
-    return sums

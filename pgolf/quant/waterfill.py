@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,8 +17,9 @@ from pgolf.formats.encodings import STEPS_PER_OCTAVE, Encoded, trellis_steps
 from pgolf.model.language_model import LanguageModel
 from pgolf.quant.budget import fit
 from pgolf.quant.calibration import Statistics
-from pgolf.quant.curvature import curvatures, damped
+from pgolf.quant.curvature import curvatures
 from pgolf.quant.feedback import factorise
+from pgolf.quant.moments import damped
 from pgolf.quant.quantizer import Quantizer, joined
 from pgolf.quant.wavefront import round_on_trellis
 from pgolf.system.progress import progress
@@ -39,24 +42,34 @@ class Waterfill(Quantizer):
 
     def pack(self, checkpoint: Checkpoint, statistics: Statistics, runtime: Runtime) -> Artifact:
         assert self.max_bytes
-        named = checkpoint.model.matrices().items()
-        matrices = [_Matrix(name, matrix.weight.detach(), statistics, runtime.torch_device) for name, matrix in named]
-        weights = sum(matrix.weight.numel() for matrix in matrices)
-        coarsest = max(matrix.coarsest_level for matrix in matrices)
+        weights = {name: matrix.weight.detach() for name, matrix in checkpoint.model.matrices().items()}
+        write = partial(pack, checkpoint, coder="ans")
+        return fill(weights, statistics, runtime.torch_device, write, self.max_bytes, "quant.max_bytes")
 
-        def level_for(bits: float) -> float:
-            low, high = coarsest - 256, coarsest
-            while high - low > 1e-3:
-                middle = (low + high) / 2
-                too_fine = sum(matrix.estimated_bits(middle) for matrix in matrices) > bits
-                low, high = (middle, high) if too_fine else (low, middle)
-            return high
 
-        def attempt(level: float) -> Artifact:
-            return pack(checkpoint, _encode(matrices, level), "ans")
+def fill(
+    weights: dict[str, Tensor],
+    statistics: Statistics,
+    device: torch.device,
+    write: Callable[[dict[str, Encoded]], Artifact],
+    max_bytes: int,
+    label: str,
+) -> Artifact:
+    """The finest rounding of `weights` of which `write` makes at most `max_bytes`, which the user calls `label`."""
+    matrices = [_Matrix(name, weight, statistics, device) for name, weight in weights.items()]
+    count = sum(matrix.weight.numel() for matrix in matrices)
+    coarsest = max(matrix.coarsest_level for matrix in matrices)
 
-        finest, guess = level_for(_MOST_BITS * weights), level_for(8 * self.max_bytes)
-        return fit(attempt, self.max_bytes, finest, coarsest, guess, slope=weights / 8)
+    def level_for(bits: float) -> float:
+        low, high = coarsest - 256, coarsest
+        while high - low > 1e-3:
+            middle = (low + high) / 2
+            too_fine = sum(matrix.estimated_bits(middle) for matrix in matrices) > bits
+            low, high = (middle, high) if too_fine else (low, middle)
+        return high
+
+    finest, guess = level_for(_MOST_BITS * count), level_for(8 * max_bytes)
+    return fit(lambda level: write(_encode(matrices, level)), max_bytes, finest, coarsest, guess, count / 8, label)
 
 
 class _Matrix:
