@@ -16,7 +16,7 @@ import torch
 from pgolf.errors import require
 from pgolf.formats import coders
 from pgolf.formats.checkpoint import Checkpoint, check_version, fill, refusing
-from pgolf.formats.encodings import Encoded
+from pgolf.formats.encodings import Encoded, read_codes, write_codes
 
 MAGIC = b"PGOLF\0"
 STATE_MAGIC = b"PGOLFS"  # of a packed state dict, which has the same prefix
@@ -40,14 +40,14 @@ class Artifact:
 def pack(checkpoint: Checkpoint, matrices: dict[str, Encoded], coder: coders.Coder) -> Artifact:
     """Every parameter outside `matrices` is stored as float16."""
     with ThreadPoolExecutor() as pool:
-        streams = list(pool.map(lambda matrix: coders.encode(matrix.codes, coder), matrices.values()))
+        encodings, streams = zip(*pool.map(lambda matrix: write_codes(matrix, coder), matrices.values()), strict=True)
     arrays = {f"{name}/{key}": array for name, matrix in matrices.items() for key, array in matrix.side.items()}
     for name, tensor in checkpoint.model.state_dict().items():
         if name.removesuffix(".weight") not in matrices:
             arrays[name] = tensor.half().numpy()
     for name, array in arrays.items():
         require(np.isfinite(array).all(), f"{name} holds NaN, or is too large for float16")
-    contents = [[name, matrices[name].encoding, len(stream)] for name, stream in zip(matrices, streams, strict=True)]
+    contents = list(zip(matrices, encodings, map(len, streams), strict=True))
     description = checkpoint.describe() | {"coder": coder, "matrices": contents}
     arrays["description"] = np.frombuffer(json.dumps(description).encode(), np.uint8)
     stored = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
@@ -65,9 +65,10 @@ def read_artifact(path: Path, config_dirs: Sequence[Path] = ()) -> Checkpoint:
         checkpoint = Checkpoint.from_description(description, config_dirs)
 
         unread, position = checkpoint.model.matrices(), 0
-        for name, encoding, length in description["matrices"]:
+        for name, stored, length in description["matrices"]:
             rows, columns = unread.pop(name).weight.shape
-            codes = coders.decode(streams[position : position + length], (rows, columns), description["coder"])
+            stream = streams[position : position + length]
+            encoding, codes = read_codes(stored, stream, (rows, columns), description["coder"], config_dirs)
             side = {key.rpartition("/")[2]: arrays.pop(key) for key in list(arrays) if key.startswith(f"{name}/")}
             arrays[f"{name}.weight"] = Encoded(encoding, codes, side).decode()
             position += length
@@ -75,7 +76,7 @@ def read_artifact(path: Path, config_dirs: Sequence[Path] = ()) -> Checkpoint:
         return replace(checkpoint, artifact_bytes=len(content))
 
 
-def seal(magic: bytes, head: bytes, streams: list[bytes]) -> bytes:
+def seal(magic: bytes, head: bytes, streams: Sequence[bytes]) -> bytes:
     body = b"".join([lzma.compress(head, check=lzma.CHECK_NONE, filters=_PAIRS_OF_BYTES), *streams])
     return _PREFIX.pack(magic, VERSION, hashlib.sha256(body).digest()) + body
 

@@ -16,10 +16,10 @@ def load_checkpoint(
 ) -> Checkpoint:
     """A run folder stands for its artifact if it has one, unless `prefer_float`."""
     path = Path(path).expanduser()
-    require(path.exists(), f"checkpoint={path} does not exist")
+    require(path.exists(), f"{path} does not exist")
     if path.is_dir():
         present = [path / name for name in (ARTIFACT, CHECKPOINT) if (path / name).is_file()]
-        require(present, f"checkpoint={path} holds neither {CHECKPOINT} nor {ARTIFACT}")
+        require(present, f"{path} holds neither {CHECKPOINT} nor {ARTIFACT}")
         path = present[-1 if prefer_float else 0]
     with path.open("rb") as file:
         magic = file.read(len(MAGIC))

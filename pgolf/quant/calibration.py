@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pgolf.data.shards import TokenStream
 from pgolf.errors import require
@@ -44,20 +44,44 @@ class Calibration(Settings):
 
 @torch.no_grad()
 def input_hessians(model: LanguageModel, text: Tensor, runtime: Runtime) -> Statistics:
-    """Σ xxᵀ over each matrix's inputs x, on all ranks and in all visits. The embedding's inputs are the head's."""
+    """Σ xxᵀ over each matrix's inputs x, on all ranks and in all visits. A table has none, unless it is the head."""
     model = model.for_runtime(runtime, observable=True)
-    sums: Statistics = {}
+    head, sums = head_of(model), {}
 
     def add(name: str, x: Tensor) -> None:
         x = x.flatten(0, -2).float()  # in bfloat16 the sum is not positive definite, even when damped
         sums[name].addmm_(x.T, x)
 
+    def observe(rows: slice) -> None:
+        x = head_inputs(model, model(text[rows])[0])
+        if head:
+            add(head, x)
+
     for name, matrix in model.matrices().items():
-        sums[name] = torch.zeros(matrix.weight.shape[1], matrix.weight.shape[1], device=text.device)
-        if name != EMBEDDING:
+        if name == head or isinstance(matrix, nn.Linear):
+            sums[name] = torch.zeros(matrix.weight.shape[1], matrix.weight.shape[1], device=text.device)
+        if name != head and isinstance(matrix, nn.Linear):
             matrix.register_forward_pre_hook(lambda _, inputs, name=name: add(name, inputs[0]))
-    in_batches(text, runtime, lambda rows: add(EMBEDDING, model(text[rows])[0]))
+    in_batches(text, runtime, observe)
     return pooled(sums)
+
+
+def head_of(model: LanguageModel) -> str | None:
+    """The matrix whose product is the logits. A head that does not name one may use the embedding, if that fits."""
+    table = model.embed.weight
+    factors = model.unembed.factors(table.new_zeros(1, model.architecture.width), table)
+    if factors is None:
+        return EMBEDDING if table.shape[1] == model.architecture.width else None
+    return next((name for name, matrix in model.matrices().items() if matrix.weight is factors[1]), None)
+
+
+def head_inputs(model: LanguageModel, hidden: Tensor) -> Tensor:
+    """What that matrix multiplies. Every other matrix of the head runs once."""
+    factors = model.unembed.factors(hidden, model.embed.weight)
+    if factors is None:
+        model.raw_logits(hidden)
+        return hidden
+    return factors[0]
 
 
 def in_batches(text: Tensor, runtime: Runtime, observe: Callable[[slice], object]) -> None:

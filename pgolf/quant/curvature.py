@@ -5,10 +5,11 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
-from pgolf.model.language_model import EMBEDDING, LanguageModel
+from pgolf.model.language_model import LanguageModel
 from pgolf.model.sampling import draw
-from pgolf.quant.calibration import Statistics, in_batches, pooled
+from pgolf.quant.calibration import Statistics, head_inputs, head_of, in_batches, pooled
 from pgolf.quant.moments import ROUGH_EVERY, Moments, Use, label_quantiles
 from pgolf.system import ranks
 from pgolf.system.runtime import Runtime
@@ -27,9 +28,10 @@ def curvatures(model: LanguageModel, text: Tensor, runtime: Runtime, seed: int) 
 
 
 def _round(model: LanguageModel, text: Tensor, quantiles: Tensor, before: Statistics, runtime: Runtime) -> Statistics:
-    uses = {name: _use(matrix, is_head=name == EMBEDDING) for name, matrix in model.matrices().items()}
+    head = head_of(model)
+    uses = {name: _use(matrix, is_head=name == head) for name, matrix in model.matrices().items()}
     moments = Moments(uses, before, model.embed.weight.device)
-    in_batches(text, runtime, lambda rows: _observe(model, text[rows], quantiles[rows], moments))
+    in_batches(text, runtime, lambda rows: _observe(model, head, text[rows], quantiles[rows], moments))
     pooled(moments.sums)
     return moments.factors()
 
@@ -40,26 +42,28 @@ def _use(matrix: nn.Linear | nn.Embedding, is_head: bool) -> Use:
     return Use(rows, columns, multiplied=is_head or not is_table, looked_up=is_table, diagonal=is_head or is_table)
 
 
-def _observe(model: LanguageModel, tokens: Tensor, quantiles: Tensor, moments: Moments) -> None:
+def _observe(model: LanguageModel, head: str | None, tokens: Tensor, quantiles: Tensor, moments: Moments) -> None:
     visits = []
 
-    def remember(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        visits.append((name, inputs, output))
+    def remember(name: str, matrix: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if output.requires_grad and (name != head or isinstance(matrix, nn.Embedding)):
+            visits.append((name, inputs, get_gradient_edge(output)))  # a plug-in may overwrite the output in place
 
     hooks = [matrix.register_forward_hook(partial(remember, name)) for name, matrix in model.matrices().items()]
     with torch.enable_grad():
         hidden = model(tokens)[0]
-        logits = model.logits(hidden.detach()).detach()
+        with torch.no_grad():
+            logits = model.logits(hidden)
         loss = model.nats(hidden, draw(logits, quantiles)).sum()
     for hook in hooks:
         hook.remove()
-    gradients = torch.autograd.grad(loss, [output for *_, output in visits])
+    gradients = torch.autograd.grad(loss, [edge for *_, edge in visits])
     with torch.no_grad():
-        # The head's expected squared gradient is known. A sampled one would miss most rare tokens altogether.
-        logits = logits.flatten(0, 1)
-        probs = logits.softmax(-1)
-        squares = probs * (1 - probs) * (1 - (logits / model.architecture.softcap) ** 2) ** 2
-        moments.add_squares(EMBEDDING, hidden.flatten(0, 1).float(), squares)
+        if head:  # its expected squared gradient is known, and a sampled one would miss most rare tokens altogether
+            logits = logits.flatten(0, 1)
+            probs = logits.softmax(-1)
+            squares = probs * (1 - probs) * (1 - (logits / model.architecture.softcap) ** 2) ** 2
+            moments.add_squares(head, head_inputs(model, hidden).flatten(0, 1).float(), squares)
         for (name, (x, *scale), _), gradient in zip(visits, gradients, strict=True):
             g = gradient.flatten(0, -2).float()
             if moments.uses[name].looked_up:

@@ -121,7 +121,7 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 @contextmanager
 def _on_copies(attributes: dict[str, Any]) -> Iterator[None]:
-    """Copies also make ordinary tensors of any that a module cached under inference_mode, as rotary tables often are."""
+    """A copy is an ordinary tensor, even of one that was cached under inference_mode, as rotary tables often are."""
     before = dict(attributes)
     attributes.update({key: value.clone() for key, value in before.items() if type(value) is Tensor})
     try:

@@ -67,7 +67,7 @@ class Recipe(Quantizer):
     rules: dict[str, dict]  # each the fields of a Rule; later ones win
     rounding: Literal["nearest", "gptq"]
     damping: NonNegative
-    embedding_hessian: bool  # without it the embedding is rounded to nearest
+    embedding_hessian: bool  # without it the embedding is rounded to nearest, as any table is that is only looked up
     lqer: Lqer | None
     coder: Coder
 
@@ -107,7 +107,7 @@ class Recipe(Quantizer):
         with progress("Rounding") as advance:
             for name, matrix in matrices.items():
                 fed_back = self.rounding == "gptq" and (name != EMBEDDING or self.embedding_hessian)
-                grids, hessian = self._grids(name, matrix), statistics[name] if fed_back else None
+                grids, hessian = self._grids(name, matrix), statistics.get(name) if fed_back else None
                 rounded = self._round(weights[name], grids, hessian)
                 encoded[name] = replace(rounded, cause=self._cause(name, matrix, grids, rounded, hessian))
                 advance(len(encoded) / len(matrices))

@@ -22,6 +22,15 @@ def test_hessians_are_second_moments_and_the_embeddings_is_the_heads():
     assert hessians.keys() == model.matrices().keys()
 
 
+def test_a_table_has_a_hessian_only_if_it_is_the_head():
+    text, untied = torch.randint(VOCABULARY, (1, 8)), random_model("model/head=untied")
+    assert input_hessians(untied, text, CPU).keys() == untied.matrices().keys() - {"embed"}
+    model = random_model("model.embedding_rank=16")
+    hessians, hidden = input_hessians(model, text, CPU), model(text)[0][0]
+    for name, x in (("unembed.project", hidden), ("embed", model.unembed.project(hidden))):
+        torch.testing.assert_close(hessians[name], x.T @ x, atol=1e-3, rtol=1e-4)
+
+
 def test_hessians_are_float32_even_under_autocast():
     text = torch.randint(VOCABULARY, (1, 8))
     with torch.autocast("cpu"):

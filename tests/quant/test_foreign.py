@@ -2,6 +2,7 @@ import copy
 import json
 import lzma
 import re
+import runpy
 import struct
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from torch import nn
 import pgolf
 from pgolf.cli import decoder
 from pgolf.formats.artifact import STATE_MAGIC, seal
+from pgolf.formats.registry import ROOT
 from pgolf.quant import packing
 from pgolf.quant.curvature import curvatures
 from pgolf.quant.foreign import ForeignModel
@@ -141,11 +143,14 @@ def test_curvature_predicts_what_noise_costs(name):
     assert 0.6 < predicted / measured < 1.6
 
 
-def test_a_pgolf_model_has_the_same_curvature_as_a_foreign_module():
-    model, text = random_model(), torch.randint(VOCABULARY, (5, 32))
+@pytest.mark.parametrize(
+    "overrides", [[], ["model/head=untied", "model/embedding=bigram_hash"], ["model.embedding_rank=16"]], ids=str
+)
+def test_a_pgolf_model_has_the_same_curvature_as_a_foreign_module(overrides):
+    model, text = random_model(*overrides), torch.randint(VOCABULARY, (5, 32))
     foreign = curvatures_of(model, text, lambda tokens: model.logits(model(tokens)[0]))
     own = {key.replace("/", ".weight/"): moment for key, moment in curvatures(model, text, CPU, seed=0).items()}
-    assert foreign.keys() == own.keys()
+    assert all(model.roles()[key.partition("/")[0]] == "scalar" for key in foreign.keys() - own.keys())
     for key, moment in own.items():
         assert (foreign[key] - moment).norm() < 1e-3 * moment.norm(), key
 
@@ -246,3 +251,15 @@ def test_the_decoder_is_small_and_equals_unpack_without_pgolf(motley, tmp_path, 
     script = f"{barred}{source}\ntorch.save(unpack(sys.argv[1]), 'state.pt')"
     subprocess.run([sys.executable, "-I", "-c", script, motley.path], cwd=tmp_path, check=True)
     assert same(torch.load(tmp_path / "state.pt"), pgolf.unpack(motley.path))
+
+
+def test_the_example_script_packs_and_passes_its_audit(tmp_path, monkeypatch, capsys):
+    settings = {"WIDTH": 16, "SEQ_LEN": 8, "ITERATIONS": 30, "MAX_BYTES": 8000, "ARTIFACT": tmp_path / "model.pgolf"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, str(value))
+    runpy.run_path(str(ROOT / "examples/own_model/train_gpt.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    exact, packed = map(float, re.findall(r"val_bpb: (\S+)", printed))
+    assert 0 < abs(packed - exact) < 0.05
+    assert settings["ARTIFACT"].stat().st_size <= 8000
+    assert re.findall(r"^(\S+) .* unquantized", printed, re.MULTILINE) == ["frequencies"]
