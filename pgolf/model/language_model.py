@@ -76,7 +76,8 @@ class LanguageModel(nn.Module):
             if visit >= encoders and stack:
                 x = self._skip(visit - encoders, x, stack.pop())
             shares = None if self.lanes is None or second is None else self.lanes.shares(index)
-            which_mlp = self.visits[:visit].count(index) if self.architecture.untie_mlps else 0
+            earlier_visits = [earlier for earlier in self.visits[:visit] if earlier == index]
+            which_mlp = len(earlier_visits) if self.architecture.untie_mlps else 0
             inputs = x, second, embedded, segments, before[visit], shares, values.get(index), which_mlp
             x, second, layer_state = call_rounded(self.layers[index], self.architecture.ternary, inputs)
             after.append(layer_state)

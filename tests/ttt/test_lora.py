@@ -312,3 +312,24 @@ def test_impossible_settings_are_refused(change, message):
 def test_other_contexts_are_refused():
     with pytest.raises(UserError, match="use eval=windows"):
         LORA.check_with(random_model(), configured("eval=sliding").eval)
+
+
+@pytest.mark.slow
+def test_the_model_s_techniques_are_adapted_alike_on_every_path(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    techniques = "model/embedding=bigram_hash", "model.value_layers=[1]", "model/mlp=swiglu", "model.embedding_rank=12"
+    techniques += "+model/weights=ternary", "model.mixers.A.window=5", "model.untie_mlps=true"
+    two_layers = "model.layers=AA", "model.lanes_from=null", "model.loop_passes=2"
+    model, text = random_model(*LOOPED, *two_layers, *techniques), text_of([20, 9, 33, 12])
+    lora = replace(LORA, lr=3e-4)  # at ten times this, one unit of rounding in a weight moves a loss by 0.02
+
+    def scorer(runtime=CPU, **changes):
+        return Scorer(model, text, CONTEXT, replace(lora, **changes), runtime)
+
+    frozen, adapted = scorer(lr=0, phases=0).run(), scorer(phases=0).run()
+    assert not torch.allclose(adapted, frozen, atol=1e-2)
+    torch.testing.assert_close(scorer(lr=0, global_lr=0).run(), frozen)  # a global phase hands back rounded weights
+    torch.testing.assert_close(scorer(replace(CPU, compile=True), phases=0).run(), adapted, atol=2e-3, rtol=0)
+    replayed = scorer(keep_keys=True)
+    replayed.learner.replay = Replay(replayed.learner.model, 2, lora.chunk, lora.context, lambda forward: forward)
+    torch.testing.assert_close(replayed.run(), scorer(keep_keys=True).run(), atol=2e-3, rtol=0)

@@ -1,0 +1,192 @@
+"""Plug-ins written with plain PyTorch modules: their roles, and the messages for their mistakes."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+from tiny import CPU, MODEL, VOCABULARY, configured
+from torch import nn
+
+from pgolf.errors import UserError
+from pgolf.formats.checkpoint import outline
+from pgolf.model.checks import check_parts
+from pgolf.model.language_model import LanguageModel
+from pgolf.model.parts import (
+    Embedding,
+    EmbeddingSettings,
+    Head,
+    HeadSettings,
+    Mixer,
+    MixerSettings,
+    MLPSettings,
+    with_role,
+)
+from pgolf.model.working_copy import WorkingCopy
+from pgolf.system.runtime import Runtime
+from pgolf.ttt.adapters import Adapters
+
+BFLOAT16 = Runtime("cpu", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Plugin(MixerSettings, MLPSettings, EmbeddingSettings, HeadSettings):
+    component = "plugin"
+    recurrent = True
+
+    module: Any
+
+    def build(self, *sizes):
+        return self.module(*sizes)
+
+
+class Last(NamedTuple):
+    x: torch.Tensor
+
+
+class Shift(Mixer):
+    """Each half of a token's channels, from the same half of the token before it."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.halves = nn.Linear(width // 2, width // 2)
+        self.gate = with_role(nn.Linear(width, 1, bias=False), "scalar")
+        self.out = nn.Linear(width, width)
+
+    def forward(self, x, segments, state):
+        joined = torch.cat([torch.zeros_like(x[:, :1]) if state is None else state.x, x], 1)
+        return self.halves(joined[:, :-1].unflatten(2, (2, -1))).flatten(2) * self.gate(x), Last(joined[:, -1:])
+
+
+def gelu_mlp(width):
+    return nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+
+
+class SecondTable(Embedding):
+    def __init__(self, width, vocab_size):
+        super().__init__()
+        self.table = nn.Embedding(vocab_size, width)
+
+    def forward(self, tokens, embedded, starts, state):
+        return embedded + self.table(tokens), None
+
+
+class Biased(Head):
+    def __init__(self, width, vocab_size, rank):
+        super().__init__()
+        self.out = nn.Linear(width, vocab_size)
+
+    def forward(self, hidden, table):
+        return hidden @ table.T + self.out(hidden)
+
+
+def architecture(mixer=Shift, mlp=gelu_mlp, embedding=SecondTable, head=Biased):
+    parts = {"mlp": Plugin(mlp), "embedding": Plugin(embedding), "head": Plugin(head)}
+    return replace(configured(*MODEL).model, layers="PP", mixers={"P": Plugin(mixer)}, **parts)
+
+
+def test_plain_modules_get_the_obvious_roles():
+    model = LanguageModel(architecture())
+    roles = model.roles()
+    assert list(roles) == [name for name, _ in model.named_parameters()]
+    matrices = [
+        f"layers.{index}.{name}" for index in (0, 1) for name in ("mixer.halves", "mixer.out", "mlp.0", "mlp.2")
+    ]
+    expected = dict.fromkeys(["embed", "embedding.table"], "embedding") | dict.fromkeys(
+        [*matrices, "unembed.out"], "matrix"
+    )
+    assert {name.removesuffix(".weight"): role for name, role in roles.items() if role != "scalar"} == expected
+    assert list(model.matrices()) == list(expected)
+    assert model.embedding.table.weight.std().item() == pytest.approx(model.architecture.embedding_std, rel=0.1)
+
+
+def test_a_bfloat16_working_copy_has_a_gradient_for_every_weight():
+    model, tokens = LanguageModel(architecture()), torch.randint(VOCABULARY, (2, 20))
+    weights = WorkingCopy(model, BFLOAT16)
+    hidden, _ = weights.model(tokens)
+    weights.backward(weights.model.nats(hidden, tokens).sum())
+    assert hidden.dtype == torch.bfloat16
+    assert [name for name, parameter in model.named_parameters() if not parameter.grad.any()] == []
+
+
+def test_lora_adapts_each_plain_matrix_of_a_mixer_the_mlp_and_the_head():
+    model, tokens = LanguageModel(architecture()).requires_grad_(False), torch.randint(VOCABULARY, (2, 20))
+    adapters = Adapters(model, 2, 4, 1.0)
+    adapters.randomise([0, 1])
+    adapters.restart()
+    hidden, _ = model(tokens)
+    adapters.add_to_head(model.raw_logits(hidden), hidden).logsumexp(-1).sum().backward()
+    places = [[place for group in block.groups for place in group.places] for block in adapters.blocks]
+    assert places == [["mixer.halves", "mixer.out", "mlp"]] * 2 + [["head"]]
+    assert torch.equal(adapters.gradients != 0, adapters.weights == 0)  # every B, and so far no A
+
+
+@pytest.mark.parametrize("runtime", [CPU, BFLOAT16], ids=["float32", "bfloat16"])
+def test_sound_plugins_pass_and_the_random_state_is_left_alone(runtime):
+    before = torch.get_rng_state()
+    assert check_parts(outline(architecture()), runtime) == []
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def changed(base, **methods):
+    return type("Mine", (base,), methods)
+
+
+def holding(**attributes):
+    def make(width):
+        mixer = Shift(width)
+        for name, value in attributes.items():
+            setattr(mixer, name, value(mixer))
+        return mixer
+
+    return make
+
+
+def unsaved(width):
+    mixer = Shift(width)
+    mixer.register_buffer("angles", torch.ones(3), persistent=False)
+    return mixer
+
+
+MISTAKES = {
+    "Plugin.build returned NoneType, which is no Module": {"mlp": lambda width: None},
+    "Plugin.build returned Identity, which is no Head": {"head": nn.Identity},
+    "Mixer has no method forward": {"mixer": lambda width: Mixer()},
+    "Mine.forward must return a pair": {"mixer": changed(Shift, forward=lambda self, x, *_: x)},
+    "Mine.forward failed in a trial: TypeError": {"mixer": changed(Shift, forward=lambda self, x: x)},
+    "Mine.forward must return a NamedTuple": {"mixer": changed(Shift, forward=lambda self, x, *_: (x, (x,)))},
+    "Mine.forward: the state's x must": {"mixer": changed(Shift, forward=lambda self, x, *_: (x, Last(x[0])))},
+    "Mine.sampling_state must return a NamedTuple": {"mixer": changed(Shift, sampling_state=lambda *_: [])},
+    "Shift.out returned the shape (3, 128, 5)": {"mixer": holding(out=lambda _: nn.Linear(32, 5))},
+    "Linear.forward returned the shape (3, 64, 5)": {"mlp": lambda width: nn.Linear(width, 5)},
+    "Mine.forward returned torch.float32": {"head": changed(Biased, forward=lambda _, x, table: (x @ table.T).float())},
+    "Mine.factors must give the same": {"head": changed(Biased, factors=lambda _, x, table: (x, -table))},
+    "Mine.forward returned the shape (3, 128)": {"embedding": changed(SecondTable, forward=lambda _, x, *r: (x, None))},
+    "layers.0.mixer.again.weight is layers.0.mixer.out.weight": {"mixer": holding(again=lambda mixer: mixer.out)},
+    "Shift.__init__: layers.0.mixer.angles is not persistent": {"mixer": unsaved},
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named_by_class_and_method(message):
+    with pytest.raises(UserError) as error:
+        check_parts(outline(architecture(**MISTAKES[message])), BFLOAT16)
+    assert message in str(error.value)
+
+
+DOUBTS = {
+    "layers.0.mixer.big, of Shift, would be stored unquantized, in 180,000 bytes": {
+        "mixer": holding(big=lambda _: nn.Parameter(torch.ones(300, 300)))
+    },
+    "Mine.forward is not causal": {"mixer": changed(Shift, forward=lambda self, x, *_: (x.roll(-1, 1), None))},
+    "its state leaves something out": {
+        "mixer": changed(Shift, forward=lambda s, x, *_: Shift.forward(s, x, None, None))
+    },
+    "Mine.sampling_state has other shapes": {"mixer": changed(Shift, sampling_state=lambda *_: None)},
+    "only a mixer may look at other positions": {"mlp": lambda width: nn.Softmax(1)},
+}
+
+
+@pytest.mark.parametrize("message", DOUBTS)
+def test_what_may_still_train_gets_a_warning(message):
+    assert message in check_parts(outline(architecture(**DOUBTS[message])), CPU)[0]
