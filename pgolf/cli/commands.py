@@ -75,6 +75,12 @@ COMMANDS = {
     "submit": Command(
         "write the challenge's record folder", ["runs/seeds -o record"], "pgolf.cli.submit:main", hydra=False
     ),
+    "decoder": Command(
+        "print a self-contained decoder for the files of pgolf.pack",
+        ["> decoder.py"],
+        "pgolf.cli.decoder:main",
+        hydra=False,
+    ),
 }
 _HELP = {"-h", "--help"}
 
