@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+import torch
 
 from pgolf.audit.experiments import EXACT, cut_at, judge_cut, judge_noise, judge_totals, scrambled
 from pgolf.audit.verdicts import Findings, Status, Verdict, worst
@@ -79,4 +80,4 @@ def _log_total(losses: Scorer, tokens: np.ndarray, position: int, vocab_size: in
             text[position + 1] = candidate
             nats[candidate] = losses(text)[position]
             advance((candidate + 1) / vocab_size)
-    return float(np.logaddexp.reduce(-nats))
+    return float(torch.from_numpy(-nats).logsumexp(0))

@@ -45,9 +45,12 @@ def _use(matrix: nn.Linear | nn.Embedding, is_head: bool) -> Use:
 def _observe(model: LanguageModel, head: str | None, tokens: Tensor, quantiles: Tensor, moments: Moments) -> None:
     visits = []
 
-    def remember(name: str, matrix: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def remember(name: str, matrix: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        # A plug-in may overwrite the output in place. The gradient still arrives at its edge, unless it is a view.
+        output = output if output._base is None else output.clone()
         if output.requires_grad and (name != head or isinstance(matrix, nn.Embedding)):
-            visits.append((name, inputs, get_gradient_edge(output)))  # a plug-in may overwrite the output in place
+            visits.append((name, inputs, get_gradient_edge(output)))
+        return output
 
     hooks = [matrix.register_forward_hook(partial(remember, name)) for name, matrix in model.matrices().items()]
     with torch.enable_grad():
