@@ -142,29 +142,36 @@ def checkpoint(arguments):
             scorer = Scorer(model, val, Sliding(window, 1.0, None, None, window), None, runtime)
             return val.score(scorer.run().numpy(), scorer.window_positions().numpy()).bpb
 
-        def report(label, model, path, clock):
-            took, gap = str(clock), 1000 * (bpb(model) - exact)
-            print(f"{label}: {path.stat().st_size:,} bytes, gap {gap:+.3f} mBPB; {took}", flush=True)
-
         exact = bpb(original.model)
         print(f"calibration {tuple(text.shape)}; {val.targets:,} targets; float {exact:.5f} bpb; {clock}", flush=True)
 
-        clock, path = Clock(), folder / "foreign.pgolf"
-        module = original.model.for_runtime(runtime, observable=True)  # in bfloat16 on a GPU, as a script's would be
-        rows = torch.cat([text, text[:1]])  # the KL divergence is not reported, so its row need not be new
+        for way in arguments.ways:
+            clock, path = Clock(), folder / f"{way}.pgolf"
+            model = WAYS[way](original, text, Waterfill(arguments.max_bytes, source), runtime, path)
+            took, gap = str(clock), 1000 * (bpb(model) - exact)
+            print(f"{way}: {path.stat().st_size:,} bytes, gap {gap:+.3f} mBPB; {took}", flush=True)
 
-        def logits(tokens):
-            return module.logits(module(tokens)[0])
 
-        packed = pgolf.pack(module, rows, path, max_bytes=arguments.max_bytes, logits=logits, held_out=1, seed=SEED)
-        model = copy.deepcopy(original.model)
-        model.load_state_dict(pgolf.unpack(path))
-        report("pgolf.pack", model, path, clock)
-        print(f"unquantized: {sum(row.weights - row.quantized for row in packed.tensors.values()):,}", flush=True)
+def as_foreign(original, text, quant, runtime, path):
+    module = original.model.for_runtime(runtime, observable=True)  # in bfloat16 on a GPU, as a script's would be
+    rows = torch.cat([text, text[:1]])  # the KL divergence is not reported, so its row need not be new
 
-        clock, path, quant = Clock(), folder / "own.pgolf", Waterfill(arguments.max_bytes, source)
-        path.write_bytes(quant.pack(original, quant.measure(original.model, text, runtime, SEED), runtime).content)
-        report("pgolf quantize", pgolf.load(path).model, path, clock)
+    def logits(tokens):
+        return module.logits(module(tokens)[0])
+
+    packed = pgolf.pack(module, rows, path, max_bytes=quant.max_bytes, logits=logits, held_out=1, seed=SEED)
+    print(f"pack left {sum(row.weights - row.quantized for row in packed.tensors.values()):,} unquantized", flush=True)
+    model = copy.deepcopy(original.model)
+    model.load_state_dict(pgolf.unpack(path))
+    return model
+
+
+def as_own(original, text, quant, runtime, path):
+    path.write_bytes(quant.pack(original, quant.measure(original.model, text, runtime, SEED), runtime).content)
+    return pgolf.load(path).model
+
+
+WAYS = {"pack": as_foreign, "quantize": as_own}
 
 
 def main():
@@ -183,6 +190,7 @@ def main():
     own.add_argument("--max-bytes", type=int, default=12_900_000)
     own.add_argument("--train-docs", type=int, help="tokenize only so many, evenly spaced")
     own.add_argument("--val-docs", type=int)
+    own.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS), help="name one, to run both side by side")
     for mode in (public, own):
         mode.add_argument("train", type=Path)
         mode.add_argument("val", type=Path)
