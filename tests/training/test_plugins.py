@@ -149,7 +149,8 @@ def test_no_stage_compiles_on_the_clock(overrides, tmp_path, monkeypatch):
     changes = STAGES | {"objective": Given(), "loop_from": 0.3}
     compiled, _ = fit(tmp_path, {}, changes, random_model(*overrides), replace(CPU, compile=True))
     assert at_warm_up == [counter.frame_count] and counter.frame_count > 1
-    torch.testing.assert_close(compiled, fit(tmp_path, {}, changes, random_model(*overrides))[0])
+    eager, _ = fit(tmp_path, {}, changes, random_model(*overrides))
+    torch.testing.assert_close(compiled, eager, atol=1e-3, rtol=0)  # Adam magnifies the rounding of tiny gradients
 
 
 @pytest.mark.slow
