@@ -4,7 +4,6 @@ defaults:
   - recurrent11_caseops
   - _self_
 model:
-  segment: 3072
   mixers:
     A: {query_gain: 5.25}
 train:
@@ -13,6 +12,8 @@ train:
 eval:
   span: 3072
 tuned:  # read only by the choices that have these keys, so that any other can be swapped in
+  model:
+    segment: 3072
   ttt:
     context: 3072
     documents: 24
