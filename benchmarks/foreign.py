@@ -17,9 +17,13 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from recipes import configured
 
 import pgolf
 from pgolf.data.sources import Text
+from pgolf.data.tokenizer import Tokenizer
+from pgolf.formats.checkpoint import Checkpoint
+from pgolf.formats.published import read_published
 from pgolf.formats.state_dict import read_state
 from pgolf.quant.calibration import Calibration
 from pgolf.quant.feedback import gptq
@@ -124,9 +128,17 @@ def gptq_control(module, text, grid):
     return {alias: state[name] for name, aliases in model.names.items() for alias in aliases}, bits
 
 
+def opened(arguments):
+    if not arguments.published:
+        return pgolf.load(arguments.checkpoint, tokenizer=arguments.tokenizer)
+    config = configured([])
+    model, tokenizer = read_published(arguments.checkpoint, config.model), Tokenizer.read(arguments.tokenizer)
+    return Checkpoint(model, config.data, config.train.window, tokenizer.sha256, tokenizer)
+
+
 def checkpoint(arguments):
     runtime, clock = Runtime(compile=False), Clock()
-    original = pgolf.load(arguments.checkpoint, tokenizer=arguments.tokenizer)
+    original = opened(arguments)
     tokenizer, window = original.tokenizer, original.window
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -187,6 +199,7 @@ def main():
     own.set_defaults(run=checkpoint)
     own.add_argument("checkpoint", type=Path)
     own.add_argument("tokenizer", type=Path)
+    own.add_argument("--published", action="store_true", help="the checkpoint is from hybrid7's published script")
     own.add_argument("--max-bytes", type=int, default=12_900_000)
     own.add_argument("--train-docs", type=int, help="tokenize only so many, evenly spaced")
     own.add_argument("--val-docs", type=int)

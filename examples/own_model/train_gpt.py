@@ -1,6 +1,6 @@
 """A small GPT over bytes, written as the records write theirs. It knows nothing of pgolf until the end of `main`.
 
-python examples/own_model/train_gpt.py     # about a minute on a CPU; settings are environment variables
+python examples/own_model/train_gpt.py     # on a CPU; settings are environment variables
 """
 
 import math
