@@ -50,7 +50,6 @@ class LanguageModel(nn.Module):
         self.unembed = built(Head, architecture.head or Tied(), width, vocab_size, rank)
         self.head: nn.Parameter | None = None  # a working copy's table for the head, where the lookup's is rounded
         self._cut: Tensor | None = None
-        self._observable = False
         self.loss, self.flash = plain_loss, False
         self.add_skip: Callable[..., Tensor] = add_skip
         if not self.embed.weight.is_meta:
@@ -95,11 +94,12 @@ class LanguageModel(nn.Module):
 
     def nats(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """The loss of each target, in float32."""
-        hidden, rest = hidden.flatten(0, -2), (targets.flatten(), self.architecture.softcap, temperature)
-        factors = None if self._observable else self.unembed.factors(hidden, self._head)
+        hidden, flat, softcap = hidden.flatten(0, -2), targets.flatten(), self.architecture.softcap
+        factors = self.unembed.factors(hidden, self._head)
         if factors is None:
-            return capped_cross_entropy(self.raw_logits(hidden), *rest).view(targets.shape)
-        return self.loss(*factors, *rest).view(targets.shape)
+            return capped_cross_entropy(self.raw_logits(hidden), flat, softcap, temperature).view(targets.shape)
+        x, weight = factors
+        return self.loss(x, weight, flat, softcap, temperature).view(targets.shape)
 
     def roles(self) -> dict[str, Role]:
         """Of every parameter, by name."""
@@ -168,7 +168,7 @@ class LanguageModel(nn.Module):
     def for_runtime(self, runtime: Runtime, observable: bool = False) -> "LanguageModel":
         """A copy on the runtime's device, with its dtype and kernels.
 
-        An `observable` copy uses no kernel that hides a product, so that calibration sees each one's input and output.
+        An `observable` copy runs no MLP's fused kernel, so that hooks see each matrix's inputs and outputs.
         """
         model = self.ternarised().to(runtime.torch_device)
         cast(model, runtime.dtype)
@@ -253,7 +253,6 @@ class LanguageModel(nn.Module):
         for module in self.modules():
             if isinstance(module, Part) and not (observable and isinstance(module, MLP)):
                 names |= module.select_kernels(runtime)
-        self._observable = observable and self.architecture.head is not None
         names["loss"], self.loss = load_loss(runtime.torch_device)
         self.flash = names.get("attention", "").startswith("flash")
         return names

@@ -1,15 +1,15 @@
 """Plug-ins written with plain PyTorch modules: their roles, and the messages for their mistakes."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pytest
 import torch
-from tiny import CPU, MODEL, VOCABULARY, configured
+from tiny import CPU, MODEL, VOCABULARY, configured, random_model
 from torch import nn
 
 from pgolf.errors import UserError
-from pgolf.formats.checkpoint import outline
+from pgolf.formats.checkpoint import Checkpoint, outline
 from pgolf.model.checks import check_parts
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import (
@@ -34,10 +34,9 @@ class Plugin(MixerSettings, MLPSettings, EmbeddingSettings, HeadSettings):
     component = "plugin"
     recurrent = True
 
-    module: Any
 
-    def build(self, *sizes):
-        return self.module(*sizes)
+def plugin(build):
+    return type("Plugin", (Plugin,), {"build": staticmethod(build)})()
 
 
 class Last(NamedTuple):
@@ -81,8 +80,8 @@ class Biased(Head):
 
 
 def architecture(mixer=Shift, mlp=gelu_mlp, embedding=SecondTable, head=Biased):
-    parts = {"mlp": Plugin(mlp), "embedding": Plugin(embedding), "head": Plugin(head)}
-    return replace(configured(*MODEL).model, layers="PP", mixers={"P": Plugin(mixer)}, **parts)
+    parts = {"mlp": plugin(mlp), "embedding": plugin(embedding), "head": plugin(head)}
+    return replace(configured(*MODEL).model, layers="PP", mixers={"P": plugin(mixer)}, **parts)
 
 
 def test_plain_modules_get_the_obvious_roles():
@@ -119,6 +118,25 @@ def test_lora_adapts_each_plain_matrix_of_a_mixer_the_mlp_and_the_head():
     places = [[place for group in block.groups for place in group.places] for block in adapters.blocks]
     assert places == [["mixer.halves", "mixer.out", "mlp"]] * 2 + [["head"]]
     assert torch.equal(adapters.gradients != 0, adapters.weights == 0)  # every B, and so far no A
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantizer", ["gptq_train", "waterfill"])
+@pytest.mark.parametrize("plugins", [True, False], ids=["plugins", "shipped"])
+def test_every_matrix_table_and_untied_head_is_calibrated_and_packed(quantizer, plugins):
+    shipped = "model.layers=A", "model/head=untied", "model/embedding=bigram_hash", "model.value_layers=[0]"
+    small = "model.embedding.rows=64", "model.embedding.rank=8", "model.value_rank=8", "model.embedding_rank=12"
+    trained_scale = replace(architecture(), embedding_std=0.1)  # the recipes' finest step is too coarse for 0.005
+    model = LanguageModel(trained_scale) if plugins else random_model(*shipped, *small)
+    quant = replace(configured(f"quant={quantizer}").quant, max_bytes=200_000)
+    statistics = quant.measure(model, torch.randint(VOCABULARY, (16, 64)), CPU, 0)
+    artifact = quant.pack(Checkpoint(model, configured().data, 64, None), statistics, CPU)
+    assert set(artifact.matrices) == set(model.matrices())
+    tokens = torch.randint(VOCABULARY, (2, 64))
+    expected = model.logits(model(tokens)[0])
+    decoded = {f"{name}.weight": torch.from_numpy(matrix.decode()) for name, matrix in artifact.matrices.items()}
+    model.load_state_dict(decoded, strict=False)
+    assert (model.logits(model(tokens)[0]) - expected).norm() < 0.2 * expected.norm()
 
 
 @pytest.mark.parametrize("runtime", [CPU, BFLOAT16], ids=["float32", "bfloat16"])
