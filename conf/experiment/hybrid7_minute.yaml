@@ -10,10 +10,12 @@ defaults:
   - override /ttt: chunk_sgd
   - _self_
 train:
-  batch_tokens: 131072
   steps: ${unless:${.seconds},600}
   seconds: null
   warmdown_steps: null
   warmdown_share: 0.5
   ema_decay: null
   qat_below: 0
+tuned:  # read only by the choices that have these keys, so that any other can be swapped in
+  train:
+    batch_tokens: 131072

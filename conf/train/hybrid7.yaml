@@ -6,7 +6,7 @@ defaults:  # each is a component, chosen as in train/averaging=swa
   - lr_schedule: null
 _target_: pgolf.training.schedule.Schedule
 window: 4096
-batch_tokens: 1048576       # in a step, over all ranks
+batch_tokens: ${tuned:1048576}  # in a step, over all ranks
 micro_batch_tokens: 131072  # at once on one rank
 steps: null                 # the run ends at steps or at seconds, whichever comes first
 seconds: 600
