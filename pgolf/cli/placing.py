@@ -11,7 +11,7 @@ from typing import Any
 
 from pgolf.cli.request import Request
 from pgolf.errors import UserError
-from pgolf.pipeline.resuming import FOR_MEMORY, INCIDENTAL, differences, work_in
+from pgolf.pipeline.resuming import FOR_MEMORY, INCIDENTAL, differences
 from pgolf.runs.invocation import Invocation
 from pgolf.runs.layout import CONFIG, ORIGIN, in_natural_order, read_config
 from pgolf.runs.result import Result
@@ -81,9 +81,9 @@ class Arm:
 
 
 def _failed_at_once(run: Path) -> bool:
-    """Such a run has nothing to lose, and the command that mends its mistake takes its place."""
+    """Such a run never began, and the command that mends its mistake takes its place."""
     try:
-        return Invocation.read(run).error is not None and not work_in(run)
+        return Invocation.read(run).error is not None and not (run / CONFIG).exists()
     except UserError:
         return False
 

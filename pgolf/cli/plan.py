@@ -7,6 +7,7 @@ import torch
 from pgolf.cli.request import Request
 from pgolf.errors import require
 from pgolf.pipeline.inputs import check_training
+from pgolf.pipeline.parent import inherited_weights
 from pgolf.planning import inputs, sizing
 from pgolf.planning.plan import PLAN, Plan
 from pgolf.planning.rehearsal import rehearse
@@ -21,9 +22,12 @@ def run(request: Request) -> None:
     with logging_to(request.folder / "plan.log"):
         if request.settings["device"] == "cuda" and not measure and not torch.cuda.is_available():
             request = _without_gpu(request)
-        config = request.config(request.stored())
+        parent = request.stored()
+        config = request.config(parent)
         model = check_training(config, ranks)
         model = inputs.with_vocabulary(config, model)
+        if parent:
+            inherited_weights(parent.model, model)
         with Plan(request.folder / PLAN, ranks) as plan:
             sizing.size_up(plan, config, model, inputs.training_tokens(config))
             if measure and not plan.problems:

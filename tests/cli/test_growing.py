@@ -94,10 +94,12 @@ def test_a_search_outlives_bad_trials_and_grows(tmp_path, monkeypatch):
     assert best["best_value"] == min(result_of(tmp_path / arm)["val_bpb"] for arm in "3456")
 
 
-def test_a_trial_that_really_diverges_loses(sweep, tmp_path):
+def test_a_trial_that_really_diverges_loses_and_is_kept(sweep, tmp_path):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     search = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "optim.scalar_lr=1e30,0.02", "train.steps=4"]
     command("train", *sweep, *search, out=tmp_path)
     best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
     assert best["best_params"] == {"optim.scalar_lr": 0.02}
     assert sorted(Result.read(tmp_path / arm).val_bpb is None for arm in "01") == [False, True]
+    command("train", *sweep, "seed=1,2", out=tmp_path)
+    assert sorted(arms_in(tmp_path, "scalar_lr").values()) == [(0.02,)] * 3 + [(1e30,)]

@@ -40,11 +40,12 @@ def test_it_resumes_to_the_same_bits_and_cannot_be_submitted(trained, tmp_path):
         submit.main([str(tmp_path / "whole"), "-o", str(tmp_path / "record")])
 
 
-def test_every_tensor_that_does_not_fit_is_named(trained, tmp_path):
+@pytest.mark.parametrize("name", ["train", "plan"])
+def test_every_tensor_that_does_not_fit_is_named(trained, tmp_path, name):
     with pytest.raises(SystemExit) as refusal:
-        command("train", f"init={trained}", *BRIEF, "model.mlp_expand=1", out=tmp_path)
+        command(name, f"init={trained}", *BRIEF, "model.mlp_expand=1", out=tmp_path)
     named = {line.split()[0] for line in str(refusal.value).splitlines()[1:]}
-    assert named == {name for name in weights(trained) if ".mlp." in name} != set()
+    assert named == {tensor for tensor in weights(trained) if ".mlp." in tensor} != set()
 
 
 def test_a_new_part_starts_afresh_on_new_text(trained, tmp_path, capsys):
