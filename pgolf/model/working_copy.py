@@ -47,10 +47,11 @@ class WorkingCopy:
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of a loss of the copy to the master's."""
         head, *rest = torch.autograd.grad(loss, [self._head, *self._copies], materialize_grads=True)
-        for pairs in _by_dtype(self._gradients, rest):
-            torch._foreach_add_(*pairs)
         assert self.master.embed.weight.grad is not None
-        self.master.embed.weight.grad += head
+        with torch.no_grad():  # in torch 2.9, the zeros for a weight that was not used ask for a gradient themselves
+            for pairs in _by_dtype(self._gradients, rest):
+                torch._foreach_add_(*pairs)
+            self.master.embed.weight.grad += head
 
     def all_reduce_gradients(self) -> None:
         ranks.all_reduce(self._buffer)
