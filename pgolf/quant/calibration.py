@@ -46,7 +46,8 @@ class Calibration(Settings):
 def input_hessians(model: LanguageModel, text: Tensor, runtime: Runtime) -> Statistics:
     """Σ xxᵀ over each matrix's inputs x, on all ranks and in all visits. A table has none, unless it is the head."""
     model = model.for_runtime(runtime, observable=True)
-    head, sums = head_of(model), {}
+    head = head_of(model)
+    sums: Statistics = {}
 
     def add(name: str, x: Tensor) -> None:
         x = x.flatten(0, -2).float()  # in bfloat16 the sum is not positive definite, even when damped

@@ -72,7 +72,7 @@ class Moments:
 
     def factors(self) -> Statistics:
         """G as `name/outputs` and H as `name/inputs`, for each matrix."""
-        found = {}
+        found: Statistics = {}
         for name, use in self.uses.items():
             if not use.looked_up:
                 outputs, inputs = self._of_products(name)

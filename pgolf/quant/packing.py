@@ -105,7 +105,7 @@ class Packer:
             self.model.assign(decoded)
             gaps = exact - self.model.logits(tokens).log_softmax(-1)
             total += float((exact.exp() * gaps).masked_fill(exact.isneginf(), 0).sum())
-        return total / text.numel()
+        return max(total / text.numel(), 0.0)  # rounding can take a tiny one below 0
 
 
 def _account(entry: Entry, decoded: Tensor, artifact: Artifact) -> PackedTensor:

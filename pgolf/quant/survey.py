@@ -28,7 +28,8 @@ class Survey:
         self.model, self.text, self.batch = model, text, model.rows_at_once(text)
         self.quantiles = label_quantiles(text, np.arange(len(text)), seed)
         self.heads: set[Slice] = set()
-        multiplied, looked_up = {}, {}  # ordered sets
+        multiplied: dict[Slice, None] = {}  # ordered sets
+        looked_up: dict[Slice, None] = {}
         for visit, _, g, _, residuals in self._visits(ROUGH_EVERY):
             if visit.is_lookup:
                 looked_up[visit.matrix] = None
