@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from markdown_it import MarkdownIt
 from shortcuts import quick_hydra
 from tiny import TINY, result_of
@@ -52,15 +53,21 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.slow
 def test_the_tutorial_goes_from_an_idea_to_a_record(corpus, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     shrinking = {
-        "train": [*TINY, *corpus, "train.steps=4", "logger=none"],
+        "train": [*TINY, *corpus, "train.steps=2", "logger=none"],
+        "sample": ["device=cpu", "length=4"],
         "quantize": ["device=cpu", "logger=none"],
         "eval": ["device=cpu", "logger=none"],
     }
     blocks = [token.content for token in tokens_of(ROOT / "docs/tutorial.md") if token.info == "bash"]
     monkeypatch.chdir(tmp_path)
+    quick = ""
     for line in "".join(blocks).splitlines():
-        program, name, *arguments = shlex.split(line)
+        if line.startswith("QUICK="):
+            quick = shlex.split(line)[0].removeprefix("QUICK=")
+            continue
+        program, name, *arguments = shlex.split(line.replace("$QUICK", quick))
         assert program == "pgolf"
         monkeypatch.setattr(sys, "argv", [program, name, *arguments, *shrinking.get(name, [])])
         with quick_hydra():
@@ -68,13 +75,18 @@ def test_the_tutorial_goes_from_an_idea_to_a_record(corpus, tmp_path, monkeypatc
 
     runs = Path("runs")
     assert [stage["name"] for stage in result_of(runs / "first")["stages"]] == ["float", "quantized", "ttt"]
-    assert [read_config(runs / f"smear/{arm}")["model"]["smear"] for arm in range(4)] == [False, False, True, True]
+    assert [arm for arm in range(6) if read_config(runs / f"smear/{arm}")["model"]["smear"]] == [2, 3, 5]
+    assert (runs / "first/validation.jsonl").exists()
+    assert result_of(runs / "longer")["init"] == "runs/first"
+    trials = [result_of(runs / f"search/{trial}")["val_bpb"] for trial in range(4)]
+    assert yaml.safe_load((runs / "search/optimization_results.yaml").read_text())["best_value"] == min(trials)
     printed = capsys.readouterr().out
-    for column in ("difference", "significant", "gap", "by blend"):
-        assert column in printed
+    assert printed.count("has already finished") == 4
+    for words in ("The function, when called,", "difference", "Verdicts", "seeds to tell", "gap", "by blend"):
+        assert words in printed
     assert "model.smear" in Path("report.html").read_text("utf-8")
-    scores = [result_of(runs / f"smear/{arm}")["val_bpb"] for arm in (2, 3)]
+    scores = [result_of(runs / f"smear/{arm}")["val_bpb"] for arm in (2, 3, 5)]
     submission = json.loads(Path("record/submission.json").read_text("utf-8"))
-    assert submission["val_bpb"] == pytest.approx(sum(scores) / 2, abs=1e-5)
+    assert submission["val_bpb"] == pytest.approx(sum(scores) / 3, abs=1e-5)
     assert Path("record/train_gpt.py").exists()
     assert json.loads((runs / "plan/plan.json").read_text("utf-8"))["problems"] == []
