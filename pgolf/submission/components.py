@@ -7,10 +7,12 @@ from typing import Any
 import yaml
 
 from pgolf.errors import require
+from pgolf.formats.encodings import ENCODINGS, Encoding
 from pgolf.formats.registry import ROOT
 from pgolf.legacy import with_current_targets
 from pgolf.pipeline.config import Config
 from pgolf.runs.layout import reading
+from pgolf.settings import Settings
 
 
 def targets_in(settings: Any) -> Iterator[str]:
@@ -42,6 +44,16 @@ class Registry:
 
     def stored_by(self, config: Config) -> dict[str, str]:
         """The target in each file that is looked up when this run's artifact is read back."""
-        names = [f"mixer/{mixer.component}.yaml" for mixer in config.model.mixers.values()]
-        names += [f"data/{config.data.component}.yaml", "data/shards.yaml"]  # the second is for DATA_PATH
+        components = [*config.model.parts(), ("data", config.data), *_encodings_in(config.quant)]
+        names = [f"{group}/{component.component}.yaml" for group, component in components]
+        names.append("data/shards.yaml")  # for DATA_PATH
         return {name: self._files[name]["_target_"] for name in names}
+
+
+def _encodings_in(settings: Any) -> Iterator[tuple[str, Encoding]]:
+    if isinstance(settings, Encoding):
+        yield ENCODINGS, settings
+    elif isinstance(settings, Settings | dict | list):
+        children = vars(settings) if isinstance(settings, Settings) else settings
+        for child in children.values() if isinstance(children, dict) else children:
+            yield from _encodings_in(child)

@@ -54,6 +54,10 @@ def _check_complete(run: Run) -> None:
     require(result.finished, "it is unfinished")
     require(None not in run.scores.values(), "it diverged")
     require(not result.partial, f"its score is partial, of the {result.partial}; leave eval.max_docs out")
+    require(
+        result.init is None,
+        f"it began from the weights of {result.init}, whose training its clock leaves out; train it from scratch",
+    )
     for name in (CONFIG, LOG):
         require((run.folder / name).is_file(), f"its {name} is missing")
     require(

@@ -398,11 +398,19 @@ def test_the_experiments_leave_room_for_their_code(experiment, tmp_path):
     config = configured(f"experiment={experiment}")
     script = script_of(f"experiment={experiment}")
     assert config.quant.max_bytes + len(script.content) <= CAP
+    assert len(script.content) < 100_000
     assert yaml.safe_load(unpacked(script.content, tmp_path)["CONFIG"])["data"] == config.plain["data"]
     packed = {path.relative_to(tmp_path / "pgolf").as_posix() for path in tmp_path.glob("pgolf/**/*.py")}
-    assert ("ttt/lora.py" in packed) == experiment.startswith(("recurrent11", "record2135"))
+    assert ("ttt/lora.py" in packed) == experiment.startswith(("recurrent11", "record2014", "record2135"))
     assert ("kernels/scan/fused/chunks.py" in packed) == ("M" in config.model.layers)
     assert packed.isdisjoint({"cli/__init__.py", "report/plots.py", "quant/waterfill.py", "audit/__init__.py"})
+
+
+@pytest.mark.slow
+def test_the_script_registers_the_parts_and_the_encoding_that_its_artifact_names(tmp_path):
+    unpacked(script_of("technique=[ternary,swiglu,bigram_hash]").content, tmp_path)
+    registered = {path.relative_to(tmp_path / "conf").as_posix() for path in tmp_path.glob("conf/**/*.yaml")}
+    assert registered >= {"quant/encoding/ternary.yaml", "model/mlp/swiglu.yaml", "model/embedding/bigram_hash.yaml"}
 
 
 def test_the_packed_kernels_compile_and_trace(tmp_path):

@@ -1,0 +1,7 @@
+# @package _global_
+# Sequences have a quarter, then half, and then all of their length.
+train:
+  length_schedule:
+    - [0, "${share:${least:${train.window},${model.segment}},0.25}"]
+    - [0.1, "${share:${least:${train.window},${model.segment}},0.5}"]
+    - [0.7, "${least:${train.window},${model.segment}}"]

@@ -1,0 +1,6 @@
+# @package _global_
+# Attention looks back a quarter of a sequence. To mix short and long, see mixer/short_attention.yaml.
+model:
+  mixers:
+    A:
+      window: ${share:${least:${train.window},${model.segment}},0.25}

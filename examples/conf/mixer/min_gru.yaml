@@ -1,0 +1,2 @@
+_target_: min_gru.MinGRU
+expand: 2

@@ -1,0 +1,2 @@
+_target_: gelu_mlp.Gelu
+expand: 3

@@ -1,0 +1,2 @@
+_target_: token_after_next.TokenAfterNext
+weight: 0.3

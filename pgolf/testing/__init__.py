@@ -1,0 +1,1 @@
+"""For the tests of plug-ins."""
