@@ -12,6 +12,7 @@ import torch
 from tiny import TINY, command, result_of
 
 import pgolf
+from pgolf import components
 from pgolf.formats.registry import ROOT
 
 PAGE = (ROOT / "docs/components.md").read_text("utf-8")
@@ -65,15 +66,15 @@ def test_the_manuals_mixer_survives_checkpoint_and_artifact(corpus, tmp_path, mo
         assert model.layers[0].mixer.out.weight.any()
         with pytest.raises(pgolf.UserError, match=r"mixer/short_conv.yaml \(--config-dir\)"):
             pgolf.load(f"runs/conv/{file}")
-    tokens = torch.randint(400, (2, 9))
-    first, state = model(tokens[:, :4])
-    torch.testing.assert_close(torch.cat([first, model(tokens[:, 4:], state)[0]], 1), model(tokens)[0])
+    exec(re.search(r"## Testing it.*?```python\n(.*?)```", PAGE, re.DOTALL)[1], {})
 
 
 def test_the_manuals_table_names_what_exists():
-    rows = re.findall(r"^\| `(\w+)` \| `([\w.]+)` \| (.*?) \| ?`?([\w.]*)`? \|$", PAGE, re.MULTILINE)
+    rows = re.findall(r"^\| `([\w/]+)` \| `(\w+)` \| (.*?) \| ?`?([\w.]*)`? \|$", PAGE, re.MULTILINE)
     assert len(rows) == PAGE.count("\n| `")
     for group, base, to_write, example in rows:
-        assert (ROOT / "conf" / group).is_dir()
-        assert issubclass(resolve_name(example or base), resolve_name(base))
-        assert getattr(resolve_name(base), "__abstractmethods__", set()) <= set(re.findall(r"`(\w+)`", to_write))
+        kind = getattr(components, base)
+        if example:
+            assert issubclass(resolve_name(example), kind)
+            assert any(example in file.read_text("utf-8") for file in (ROOT / "conf" / group).glob("*.yaml"))
+        assert getattr(kind, "__abstractmethods__", set()) <= set(re.findall(r"`(\w+)`", to_write))

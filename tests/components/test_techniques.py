@@ -13,7 +13,7 @@ TECHNIQUES = {file.stem for file in ROOT.glob("conf/technique/*.yaml")}
 def test_every_arm_trains_packs_and_has_a_score_and_a_name_of_its_own(corpus, tmp_path, capsys):
     quick = "model.layers=AA", "train.steps=4", "eval=windows", "eval.max_docs=1", "ttt=none"
     (tmp_path / "conf/experiment").mkdir(parents=True)  # quant= on the command line would overrule technique=ternary
-    (tmp_path / "conf/experiment/quick.yaml").write_text("defaults: [{override /quant: rtn_int6}]")
+    (tmp_path / "conf/experiment/quick.yaml").write_text("# @package _global_\ndefaults: [{override /quant: rtn_int6}]")
     config = f"--config-dir={tmp_path / 'conf'}", "experiment=quick"
     command("train", *config, "sweep=techniques", *TINY, *corpus, *quick, out=tmp_path / "sweep")
     arms = {path.parent.name.partition("_")[2]: result_of(path.parent) for path in tmp_path.glob("sweep/*/result.json")}
