@@ -62,7 +62,7 @@ def in_use(settings: Any) -> dict[str, Any]:
 
 def stable_repr(value: Any) -> str:
     """The `repr` that settings had before the fields that they do not use were added."""
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, type):
         shown = ", ".join(f"{name}={stable_repr(item)}" for name, item in in_use(value).items())
         return f"{type(value).__qualname__}({shown})"
     if isinstance(value, dict):

@@ -32,3 +32,4 @@ def test_an_added_field_shows_only_once_it_is_used():
     assert to_stored(Part(3, {})) == {"size": 3, "rates": {}}
     assert to_stored(Part(3, {}, windows=[2]))["windows"] == [2]
     assert "windows=[2]" in stable_repr(Part(3, {}, windows=[2]))
+    assert stable_repr(Part) == repr(Part)

@@ -8,7 +8,6 @@ import sys
 from pkgutil import resolve_name
 
 import pytest
-import torch
 from tiny import TINY, command, result_of
 
 import pgolf
