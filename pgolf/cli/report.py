@@ -1,6 +1,7 @@
 """`pgolf report`. It reads run folders and nothing else, so it needs neither an account nor PyTorch."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,7 +17,7 @@ _SUFFIXES = ".md", ".csv", ".html", ".svg", ".png"
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
-        "pgolf report", description="Compare runs. The first one with a score is the baseline of all differences."
+        "pgolf report", description="Rank runs, and say of each arm whether it is better or worse than the control."
     )
     parser.add_argument("folders", metavar="FOLDER", type=Path, nargs="+", help="a run folder, or a folder of them")
     parser.add_argument(
@@ -29,8 +30,22 @@ def main(arguments: Sequence[str]) -> None:
         help="also write the tables (.md, .csv), a page with plots (.html), or the plot of gap against size "
         "(.svg, .png); can be repeated",
     )
+    parser.add_argument(
+        "--control",
+        metavar="ARM",
+        help="the arm that the others are judged against: its settings, such as quant=rtn_int6, or the folder of one "
+        "of its runs (default: the first run with a score)",
+    )
+    parser.add_argument(
+        "--rival",
+        metavar="BPB[,BPB...]",
+        type=_scores,
+        action="extend",
+        default=[],
+        help="a published score, or the score of each of its seeds, to beat in the challenge's significance test",
+    )
     options = parser.parse_intermixed_args(arguments)
-    _write_report(options.folders, options.output)
+    _write_report(options.folders, options.output, options.control, options.rival)
 
 
 def report(arms: Sequence[Path]) -> None:
@@ -42,7 +57,18 @@ def report(arms: Sequence[Path]) -> None:
     log_tables(arms, comparisons)
 
 
-def _write_report(folders: Sequence[Path], outputs: Sequence[Path]) -> None:
+def _scores(text: str) -> list[float]:
+    try:
+        scores = [float(score) for score in text.split(",")]
+    except ValueError:
+        scores = []
+    # A decimal comma, as in 1,081, would pass for two seeds.
+    if not scores or not all(0 < score < math.inf for score in scores) or max(scores) > 1.5 * min(scores):
+        raise argparse.ArgumentTypeError(f"expected bits per byte, such as 1.0810 or 1.0807,1.0813, not {text!r}")
+    return scores
+
+
+def _write_report(folders: Sequence[Path], outputs: Sequence[Path], control: str | None, rival: list[float]) -> None:
     for path in outputs:
         require(path.suffix.lower() in _SUFFIXES, f"{path} must end in one of {', '.join(_SUFFIXES)}")
         require(not path.is_dir(), f"{path} is a folder")
@@ -50,7 +76,7 @@ def _write_report(folders: Sequence[Path], outputs: Sequence[Path]) -> None:
             path.name not in (DOCUMENTS, POSITIONS, TENSORS),
             f"{path.name} is the name of a run's own file; choose another",
         )
-    comparisons = compare(read_runs(folders))
+    comparisons = compare(read_runs(folders), control, rival)
     show(comparisons)
     for path in outputs:
         write_atomically(path, _render(comparisons, path.suffix.lower()))

@@ -10,7 +10,7 @@ from typing import Any
 from pgolf.errors import UserError, require
 from pgolf.report.comparison import Comparison, compare
 from pgolf.report.sweep_tables import ARMS, SEEDS
-from pgolf.runs.logger import Wandb
+from pgolf.runs.logger import CHOICES, Wandb
 from pgolf.runs.reading import Run, read_runs
 
 
@@ -84,18 +84,28 @@ def _panels(comparisons: list[Comparison]) -> dict[str, list[Any]]:
         columns = [wr.ParallelCoordinatesPlotColumn(wr.Config(key)) for key in keys]
         columns.append(wr.ParallelCoordinatesPlotColumn(bpb))
         scores.append(wr.ParallelCoordinatesPlot(title=f"bpb by setting{caveat}", columns=columns))
-    axes = {"step": "train/step", "second": "train/seconds"} if any(len(run.curve()) for run in runs) else {}
+    validated = any(len(run.validation_curve()) for run in runs)
     return {
         "Summary": [wr.WeavePanelSummaryTable(table_name=table) for table in tables],
         "Scores": scores,
-        "Training": [
-            wr.LinePlot(title=f"loss by {unit}", x=axis, y=["train/loss"], max_runs_to_show=len(runs) + 1)
-            for unit, axis in axes.items()
-        ],
+        "Training": _curves("loss", "train/loss", len(runs)) if any(len(run.curve()) for run in runs) else [],
+        "Validation": _curves("bpb on part of the text", "validation/val_bpb", len(runs)) if validated else [],
     }
 
 
+def _curves(title: str, metric: str, runs: int) -> list[Any]:
+    import wandb_workspaces.reports.v2 as wr
+
+    section = metric.partition("/")[0]
+    return [
+        wr.LinePlot(title=f"{title} by {unit}", x=f"{section}/{axis}", y=[metric], max_runs_to_show=runs + 1)
+        for unit, axis in (("step", "step"), ("second", "seconds"))
+    ]
+
+
 def _varied_keys(runs: list[Run]) -> list[str]:
-    """Without groups, such as `quant`: W&B's config has their settings, and not the names of their files."""
-    given = {key for run in runs for key in run.invocation.given if key not in run.invocation.choices}
-    return sorted(key for key in given if len({repr(run.settings.get(key)) for run in runs}) > 1)
+    """As W&B's config has them."""
+    given = {key for run in runs for key in run.invocation.given}
+    groups = {group for run in runs for group in run.invocation.choices}
+    varied = (key for key in given if len({repr(run.settings.get(key)) for run in runs}) > 1)
+    return sorted(f"{CHOICES}.{key}" if key in groups else key for key in varied)

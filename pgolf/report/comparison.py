@@ -1,16 +1,18 @@
 """The figures of a report. Runs are ranked and subtracted only among those scored on the same text."""
 
-import statistics
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
 from pgolf.errors import require
-from pgolf.report.names import group_runs, name_runs
-from pgolf.report.uncertainty import Difference, paired_differences, record_p_value
-from pgolf.runs.layout import DOCUMENTS
+from pgolf.report.arms import Arm, compare_arms
+from pgolf.report.names import group_runs, is_called, name_runs
+from pgolf.report.texts import document_sizes, final_nats, group_by_text
+from pgolf.report.uncertainty import Difference, paired_differences
 from pgolf.runs.reading import Run
 
 ADAPTING_STAGES = "ttt", "blend"
@@ -23,7 +25,7 @@ class Row:
     run: Run
     changes: dict[str, Difference]  # each stage less the one before it
     difference: Difference | None  # the final stage less the baseline's
-    is_baseline: bool
+    is_baseline: bool  # whether it is the control's first run
 
     @property
     def gap(self) -> Difference | None:
@@ -31,24 +33,16 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Seeds:
-    """Runs that differ only in their seed."""
-
-    name: str
-    tried: int
-    scored: int
-    mean_bpb: float
-    deviation_bpb: float | None
-    win_nats: float | None  # over the baseline's seeds, which themselves have None
-    p_value: float | None
-    marks: list[str]
-
-
-@dataclass(frozen=True)
 class Comparison:
     title: str
     rows: list[Row]  # the best first, and those without a final score last
-    seeds: list[Seeds]
+    arms: list[Arm]  # the best first
+    rival: Sequence[float] = ()  # a published score in bpb, or that of each of its seeds
+
+    @property
+    def seeds(self) -> list[Arm]:
+        """The arms, if any has several seeds."""
+        return self.arms if any(arm.tried > 1 for arm in self.arms) else []
 
     @property
     def stages(self) -> list[str]:
@@ -60,15 +54,29 @@ class Comparison:
         return any(row.run.result.partial for row in self.rows)
 
 
-def compare(runs: Sequence[Run]) -> list[Comparison]:
-    """One comparison for each text. The baseline of each is its first run with a final score."""
+def compare(runs: Sequence[Run], control: str | None = None, rival: Sequence[float] = ()) -> list[Comparison]:
+    """One comparison for each text. Its control is the arm that `control` names, or else the first with a score."""
     names = dict(zip(runs, name_runs(runs), strict=True))
-    texts = list(dict.fromkeys(run.result.val_fingerprint for run in runs if run.result.stages))
-    by_text: dict[str | None, list[Run]] = {text: [] for text in texts}
-    home_of_unscored = texts[0] if len(texts) == 1 else None
-    for run in runs:
-        by_text.setdefault(run.result.val_fingerprint if run.result.stages else home_of_unscored, []).append(run)
-    return [Comparison(_title(alike), _rows(alike, names), _seeds(alike)) for alike in by_text.values()]
+    chosen = _named(control, names) if control else []
+    comparisons = []
+    for alike in group_by_text(runs):
+        controls = [run for run in alike if run in chosen]
+        arms = group_runs(controls, "seed")
+        require(len(arms) <= 1, f"the control, {control}, fits {len(arms)} arms; add one of: {'; '.join(arms)}")
+        ordered = sorted(alike, key=lambda run: run not in controls)
+        sizes = document_sizes(ordered)
+        rows = _rows(ordered, names, sizes)
+        comparisons.append(Comparison(_title(alike), rows, compare_arms(ordered, sizes, rival), rival))
+    return comparisons
+
+
+def _named(control: str, names: dict[Run, str]) -> list[Run]:
+    folder = Path(control).resolve()
+    runs = [run for run, name in names.items() if run.folder.resolve() == folder or is_called(run, name, control)]
+    example = next(iter(names.values()))
+    require(runs, f"the control, {control}, is none of these runs; give its folder, or its name such as '{example}'")
+    require(any(run.final for run in runs), f"the control, {control}, has no final score")
+    return [run for run in runs if run.final]
 
 
 def _title(runs: list[Run]) -> str:
@@ -76,59 +84,21 @@ def _title(runs: list[Run]) -> str:
     if not results:
         return "Not scored"
     partial = next((f" (partial: {result.partial})" for result in results if result.partial), "")
-    return f"Scored on text {results[0].val_fingerprint!s:.8}, {results[0].val_bytes:,} bytes{partial}"
+    tokenizations = len({result.val_fingerprint for result in results})
+    ways = f", tokenized in {tokenizations} ways" if tokenizations > 1 else ""
+    return f"Scored on text {results[0].val_fingerprint!s:.8}, {results[0].val_bytes:,} bytes{ways}{partial}"
 
 
-def _rows(runs: list[Run], names: dict[Run, str]) -> list[Row]:
-    finals = {run: run.documents[run.final.name] for run in runs if run.final}
+def _rows(runs: list[Run], names: dict[Run, str], sizes: np.ndarray) -> list[Row]:
+    finals = {run: final_nats(run, sizes) for run in runs if run.final}
     baseline = next(iter(finals), None)
     extra_nats = {("final", run): finals[run] - finals[baseline] for run in finals if baseline and run is not baseline}
     for run in runs:
         for before, stage in pairwise(run.scores):
             if {before, stage} <= run.documents.keys():
                 extra_nats[stage, run] = run.documents[stage] - run.documents[before]
-    differences = paired_differences(list(extra_nats.values()), _document_sizes(runs)) if extra_nats else []
+    differences = paired_differences(list(extra_nats.values()), sizes) if extra_nats else []
     found = dict(zip(extra_nats, differences, strict=True))
-    ranked = sorted(runs, key=lambda run: finals[run].sum() if run in finals else np.inf)
+    ranked = sorted(runs, key=lambda run: run.final_bpb if run.final else math.inf)
     changes = {run: {stage: found[stage, run] for stage in run.scores if (stage, run) in found} for run in runs}
     return [Row(names[run], run, changes[run], found.get(("final", run)), run is baseline) for run in ranked]
-
-
-def _document_sizes(runs: list[Run]) -> np.ndarray:
-    first, *others = (run for run in runs if run.documents)
-    for other in others:
-        require(
-            np.array_equal(first.documents["bytes"], other.documents["bytes"]),
-            f"{first.folder / DOCUMENTS} and {other.folder / DOCUMENTS} list the same text's documents differently; "
-            "were the rows of one sorted?",
-        )
-    return first.documents["bytes"]
-
-
-def _seeds(runs: list[Run]) -> list[Seeds]:
-    """Nothing, unless some runs differ only in their seed."""
-    groups = group_runs(runs, "seed")
-    baseline_run = next((run for run in runs if run.final), None)
-    baseline = next((_by_seed(group, "val_loss") for group in groups.values() if baseline_run in group), [])
-    summaries = []
-    for name, group in groups.items():
-        if scores := _by_seed(group, "val_bpb"):
-            losses, rival = _by_seed(group, "val_loss"), baseline_run not in group
-            summary = Seeds(
-                name,
-                tried=len({run.seed for run in group}),
-                scored=len(scores),
-                mean_bpb=statistics.mean(scores),
-                deviation_bpb=statistics.stdev(scores) if len(scores) > 1 else None,
-                win_nats=statistics.mean(baseline) - statistics.mean(losses) if rival else None,
-                p_value=record_p_value(losses, baseline) if rival else None,
-                marks=list(dict.fromkeys(mark for run in group for mark in run.marks)),
-            )
-            summaries.append(summary)
-    several = any(summary.tried > 1 for summary in summaries)
-    return sorted(summaries, key=lambda summary: summary.mean_bpb) if several else []
-
-
-def _by_seed(runs: list[Run], figure: str) -> list[float]:
-    """A seed that was run twice is no second sample, so the first run of it counts."""
-    return list({run.seed: getattr(run.final, figure) for run in reversed(runs) if run.final}.values())

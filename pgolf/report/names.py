@@ -11,8 +11,8 @@ from pgolf.runs.reading import Run
 _MOST_KEYS = 3  # a longer list of keys that nobody typed says less than the folder's name
 
 
-def name_runs(runs: Sequence[Run], ignoring: str | None = None) -> list[str]:
-    """A different name for each run, the key `ignoring` left out."""
+def name_runs(runs: Sequence[Run], *ignoring: str) -> list[str]:
+    """A different name for each run, the keys `ignoring` left out."""
     settings = [_settings(run, ignoring) for run in runs]
     labels = _labels(settings)
     names = [
@@ -29,19 +29,39 @@ def name_runs(runs: Sequence[Run], ignoring: str | None = None) -> list[str]:
     return [printable(_distinct(name, folder, names)) for name, folder in zip(names, folders, strict=True)]
 
 
-def group_runs(runs: Sequence[Run], varying: str) -> dict[str, list[Run]]:
-    """By name, the runs whose settings differ at most in the key `varying`."""
+def group_runs(runs: Sequence[Run], *varying: str) -> dict[str, list[Run]]:
+    """By name, the runs whose settings differ at most in the keys `varying`."""
     groups: dict[object, list[Run]] = {}
+    defaults = _added_defaults(runs)
     for run in runs:
-        groups.setdefault(frozenset(_settings(run, varying).items()) or run, []).append(run)
+        groups.setdefault(frozenset(_settings(run, varying).items() - defaults) or run, []).append(run)
     if len(groups) == 1 < len(runs):
         return {"all runs": list(runs)}
-    return dict(zip(name_runs([group[0] for group in groups.values()], varying), groups.values(), strict=True))
+    return dict(zip(name_runs([group[0] for group in groups.values()], *varying), groups.values(), strict=True))
+
+
+def is_called(run: Run, name: str, words: str) -> bool:
+    """Whether each word is one of the run's `name`, or one of its settings as key=value."""
+    own = {*name.split(), *(f"{key}={value}" for key, value in _settings(run).items())}
+    return own.issuperset(words.split())
 
 
 def printable(text: str) -> str:
     """A line break would end a table's row, and an escape character would command the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _added_defaults(runs: Sequence[Run]) -> set[tuple[str, str]]:
+    """The keys that the first release's runs lack, with the one value that later runs have where nobody gave another.
+
+    Such a key must not part an old sweep's arms from the seeds that are added to them.
+    """
+    old_keys = {key for run in runs if not run.result.val_text and run.result.stages for key in run.settings}
+    values: dict[str, set[str]] = {}
+    for run in runs:
+        for key in run.settings.keys() - old_keys - run.invocation.given.keys():
+            values.setdefault(key, set()).add(_text(run.settings[key]))
+    return {(key, min(own)) for key, own in values.items() if len(own) == 1} if old_keys else set()
 
 
 def _distinct(name: str, folder: str, names: list[str]) -> str:
@@ -58,7 +78,9 @@ def _was_chosen(key: str, run: Run, runs: Sequence[Run]) -> bool:
         return True
     is_group = key in run.invocation.choices
     parent = "experiment" if is_group else key.partition(".")[0]
-    peers = [other for other in runs if other.invocation.choices.get(parent) == run.invocation.choices.get(parent)]
+    causes = {parent} if key == "technique" else {parent, "technique"}
+    choices = run.invocation.choices
+    peers = [other for other in runs if all(other.invocation.choices.get(up) == choices.get(up) for up in causes)]
     differs = len({_text(peer.settings[key]) for peer in peers if key in peer.settings}) > 1
     return differs and (is_group or any(key in peer.invocation.given for peer in peers))
 
@@ -75,8 +97,8 @@ def _labels(settings: Sequence[dict[str, str]]) -> list[dict[str, str]]:
     return labels
 
 
-def _settings(run: Run, ignoring: str | None) -> dict[str, str]:
-    return {key: _text(value) for key, value in run.settings.items() if key != ignoring}
+def _settings(run: Run, ignoring: Sequence[str] = ()) -> dict[str, str]:
+    return {key: _text(value) for key, value in run.settings.items() if key not in ignoring}
 
 
 def _text(value: Any) -> str:

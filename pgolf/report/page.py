@@ -2,11 +2,13 @@
 
 import base64
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from html import escape
 
-from pgolf.report import plots
+from pgolf.report import curves, plots
 from pgolf.report.comparison import Comparison
-from pgolf.report.tables import Table, preface, tables
+from pgolf.report.table import Table
+from pgolf.report.tables import preface, tables
 
 _HEAD = """\
 <!doctype html>
@@ -16,25 +18,36 @@ _HEAD = """\
 <title>pgolf report</title>
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2228; background: white; }
-body { max-width: 1100px; margin: 2em auto; padding: 0 1em; }
+body { max-width: 1400px; margin: 2em auto; padding: 0 1em; }
 h1 { font-size: 1.5em; }
-h2 { font-size: 1.1em; margin: 2em 0 0.6em; }
+h2 { font-size: 1.1em; font-weight: normal; }
+h3, summary { font-size: 1.1em; font-weight: bold; margin: 2em 0 0.6em; }
 section + section { border-top: 2px solid; margin-top: 3em; }
 div { overflow-x: auto; }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
-th, td { padding: 0.25em 0.7em; text-align: left; }
-th { border-bottom: 1.5px solid; }
+th, td { padding: 0.25em 0.55em; text-align: left; }
+th { border-bottom: 1.5px solid; vertical-align: bottom; }
 tbody tr:nth-child(even) { background: #f3f5f7; }
 .number { text-align: right; white-space: nowrap; }
 p { color: #55606b; font-size: 13px; margin: 0.6em 0; }
+p.warning { color: inherit; font-size: 14px; background: #fff4d6; padding: 0.5em 0.8em; }
+summary { cursor: pointer; }
+th.number { white-space: normal; }
+.verdict { white-space: nowrap; }
+.better, .worse, .control { font-weight: 600; }
+.better { color: #1d7a43; }
+.worse { color: #b93a0e; }
 img { max-width: 100%; }
 </style>
 <h1>pgolf report</h1>"""
 
+_MOST_OPEN_ROWS = 20  # a longer table is folded, unless it is the first
 _PLOTS = (
+    ("Against the control", plots.has_verdicts, plots.differences),
     ("Gap against size", plots.has_gaps, plots.gap_against_size),
     ("What each stage changed", plots.has_changes, plots.waterfall),
-    ("Training", plots.has_curves, plots.curves),
+    ("Validation during training", curves.has_validation, curves.validation),
+    ("Training", curves.has_training, curves.training),
 )
 
 
@@ -44,26 +57,36 @@ def as_html(comparisons: Sequence[Comparison]) -> str:
 
 
 def _section(comparison: Comparison) -> Iterator[str]:
-    yield "<section>"
-    for table in tables(comparison):
-        yield from _table(table)
+    runs, *of_arms = tables(comparison)
+    yield f"<section>\n<h2>{escape(runs.title)}</h2>"
+    for index, table in enumerate([*of_arms, replace(runs, title="Each run")]):
+        yield from _table(table, folded=index > 0 and len(table.rows) > _MOST_OPEN_ROWS)
     for title, applies, plot in _PLOTS:
         if applies(comparison):
             picture = base64.b64encode(plots.render(plot, comparison, "svg")).decode()
-            yield f'<h2>{title}</h2>\n<img alt="{title}" src="data:image/svg+xml;base64,{picture}">'
+            yield f'<h3>{title}</h3>\n<img alt="{title}" src="data:image/svg+xml;base64,{picture}">'
     yield "</section>"
 
 
-def _table(table: Table) -> Iterator[str]:
+def _table(table: Table, folded: bool) -> Iterator[str]:
     def row(tag: str, cells: list[str]) -> str:
-        kinds = ("number" if numeric else "text" for numeric in table.numeric)
+        kinds = map(_kind, table.headings, table.numeric, cells)
         marked = (f'<{tag} class="{kind}">{escape(cell)}</{tag}>' for cell, kind in zip(cells, kinds, strict=True))
         return f"<tr>{''.join(marked)}</tr>"
 
-    yield f"<h2>{escape(table.title)}</h2>\n<div><table>\n<thead>{row('th', table.headings)}</thead>\n<tbody>"
+    yield f"<details{'' if folded else ' open'}><summary>{escape(table.title)}</summary>"
+    yield from (f'<p class="warning">{escape(warning)}</p>' for warning in table.warnings)
+    yield f"<div><table>\n<thead>{row('th', table.headings)}</thead>\n<tbody>"
     yield from (row("td", cells) for cells in table.rows)
     yield "</tbody></table></div>"
     yield from map(_paragraph, table.notes)
+    yield "</details>"
+
+
+def _kind(heading: str, numeric: bool, cell: str) -> str:
+    if heading == "verdict":
+        return f"verdict {cell.partition(' ')[0]}"
+    return "number" if numeric else "text"
 
 
 def _paragraph(text: str) -> str:

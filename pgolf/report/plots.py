@@ -1,6 +1,7 @@
-"""The plots of a comparison."""
+"""The plots of a comparison's scores. An arm is shown by the mean of its seeds."""
 
 import io
+import statistics
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -11,22 +12,20 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
 from pgolf.report.comparison import Comparison, Row
+from pgolf.report.drawing import COLOURS, WIDTH, axis_title, series, shortened
 from pgolf.report.names import group_runs, printable
 from pgolf.rules import CAP
-from pgolf.runs.reading import Run
 
 _CAP_MB = CAP / 1e6
-_WIDTH = 10  # inches
 _LINEAR_MBPB = 1  # gaps are plotted linearly up to here, which admits negative ones, and logarithmically beyond
-_COLOURS = "#1f6fb4", "#d9541e", "#2a9356", "#8a5bb8", "#b8860b", "#17a2b0", "#c2408f", "#666666"
+_MOST_LABELS, _FEW_LABELS = 20, 4  # among more points, only a few are named: the control and the best arms
+_VERDICT_COLOURS = {"better": COLOURS[2], "worse": COLOURS[1], "not yet known": "0.45"}
 _STYLE: Any = {
     "axes.axisbelow": True,
     "axes.grid": True,
-    "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * cycler(color=_COLOURS),
     "axes.spines.right": False,
     "axes.spines.top": False,
     "grid.color": "0.92",
@@ -54,29 +53,52 @@ def has_changes(comparison: Comparison) -> bool:
     return any(_changes(row) for row in comparison.rows)
 
 
-def has_curves(comparison: Comparison) -> bool:
-    return any(len(row.run.curve()) for row in comparison.rows)
+def has_verdicts(comparison: Comparison) -> bool:
+    return any(arm.verdict and arm.verdict.evidence.error is not None for arm in comparison.arms)
+
+
+def differences(comparison: Comparison) -> Figure:
+    """Each arm's difference from the control, with its interval."""
+    verdicts = {arm.name: arm.verdict for arm in comparison.arms if arm.verdict}
+    figure = Figure((WIDTH, 1.2 + 0.2 * len(verdicts)), layout="constrained")
+    axes = figure.subplots()
+    for place, verdict in enumerate(verdicts.values()):
+        interval = verdict.evidence.interval
+        axes.errorbar(interval.mbpb, place, xerr=interval.margin, fmt="o", color=_VERDICT_COLOURS[verdict.word], ms=5)
+    axes.set_yticks(range(len(verdicts)), map(shortened, verdicts), fontsize=9)
+    axes.set(ylim=(len(verdicts) - 0.4, -0.6), xlabel=axis_title("difference from the control, mBPB", comparison))
+    axes.axvline(0, color="0.4", linewidth=0.8)
+    keys = [Patch(color=colour) for colour in _VERDICT_COLOURS.values()]
+    figure.legend(keys, list(_VERDICT_COLOURS), loc="outside upper center", ncols=len(keys))
+    return figure
 
 
 def gap_against_size(comparison: Comparison) -> Figure:
-    """Runs that differ only in their budget make a line, and every other run a labelled point."""
-    figure = Figure((_WIDTH, 6), layout="constrained")
+    """Arms that differ only in their budget make a line, and every other arm a point."""
+    figure = Figure((WIDTH, 6), layout="constrained")
     axes = figure.subplots()
-    points = {row.run: point for row in comparison.rows if (point := _size_and_gap(row))}
-    names = _names(comparison)
+    arms = series(comparison)
+    # One of its runs stands for each arm.
+    points = {rows[0].run: point for rows in arms.values() if (point := _mean_point(rows))}
+    controls = [name for name, rows in arms.items() if any(row.is_baseline for row in rows)]
+    named = None if len(points) <= _MOST_LABELS else _FEW_LABELS
+    names = {arms[name][0].run: name for name in [*controls, *arms][:named]}
+    seeds = ["seed"] if len(comparison.arms) > 1 else []
     labelled = []
     lines: dict[str, Line2D] = {}
-    for name, runs in group_runs(list(points), "quant.max_bytes").items():
-        series = sorted(points[run] for run in runs)
-        if len(series) > 1:
-            colour = _COLOURS[(1 + len(lines)) % len(_COLOURS)]
-            [lines[_label(name)]] = axes.plot(*zip(*series, strict=True), "s-", color=colour, markersize=5)
+    for name, runs in group_runs(list(points), "quant.max_bytes", *seeds).items():
+        line = sorted(points[run] for run in runs)
+        if len(line) > 1:
+            colour = COLOURS[(1 + len(lines)) % len(COLOURS)]
+            [lines[_label(name)]] = axes.plot(*zip(*line, strict=True), "s-", color=colour, markersize=5)
         else:
-            axes.plot(*series[0], "o", color=_COLOURS[0], markeredgecolor="white", markersize=7, zorder=3)
-            labelled.append((*series[0], _label(names[runs[0]])))
+            colour = COLOURS[0] if runs[0] in names else "0.7"
+            axes.plot(*line[0], "o", color=colour, markeredgecolor="white", markersize=7, zorder=3)
+            if runs[0] in names:
+                labelled.append((*line[0], _label(names[runs[0]])))
     budgets = list(lines.values())
     sizes, gaps = zip(*points.values(), strict=True)
-    axes.set(xlabel="artifact, MB", ylabel=_axis_title("quantization gap, mBPB", comparison))
+    axes.set(xlabel="artifact, MB", ylabel=axis_title("quantization gap, mBPB", comparison))
     _scale_gaps(axes, gaps)
     axes.axhline(0, color="0.6", linewidth=0.8)
     if max(sizes) > 0.8 * _CAP_MB:  # further off, the line would squeeze the points into a corner
@@ -97,12 +119,12 @@ def gap_against_size(comparison: Comparison) -> Figure:
 
 def waterfall(comparison: Comparison) -> Figure:
     """Each stage's bar starts where the one before it ended."""
-    changes = {row.run: _changes(row) for row in comparison.rows if _changes(row)}
+    changes = {name: steps for name, rows in series(comparison).items() if (steps := _mean_changes(rows))}
     height = sum(len(steps) + 0.6 for steps in changes.values())  # in bars
-    figure = Figure((_WIDTH, 1.2 + 0.17 * height), layout="constrained")
+    figure = Figure((WIDTH, 1.2 + 0.17 * height), layout="constrained")
     axes = figure.subplots()
     shown = [stage for stage in comparison.stages if any(stage in steps for steps in changes.values())]
-    colours = {stage: _COLOURS[index % len(_COLOURS)] for index, stage in enumerate(shown)}
+    colours = {stage: COLOURS[index % len(COLOURS)] for index, stage in enumerate(shown)}
     top, ticks = 0.0, []
     for steps in changes.values():
         reached = 0.0
@@ -114,9 +136,8 @@ def waterfall(comparison: Comparison) -> Figure:
         ticks.append(top + (len(steps) - 1) / 2)
         top += len(steps) + 0.6
     axes.use_sticky_edges = False
-    names = _names(comparison)
-    axes.set_yticks(ticks, [_shortened(names[run]) for run in changes], fontsize=9)
-    axes.set(ylim=(top - 0.6, -1), xlabel=_axis_title("change since the first stage, mBPB", comparison), xmargin=0.12)
+    axes.set_yticks(ticks, map(shortened, changes), fontsize=9)
+    axes.set(ylim=(top - 0.6, -1), xlabel=axis_title("change since the first stage, mBPB", comparison), xmargin=0.12)
     axes.axvline(0, color="0.4", linewidth=0.8)
     axes.grid(False, axis="y")
     keys = [Patch(color=colour) for colour in colours.values()]
@@ -124,22 +145,18 @@ def waterfall(comparison: Comparison) -> Figure:
     return figure
 
 
-def curves(comparison: Comparison) -> Figure:
-    trained = {name: curve for run, name in _names(comparison).items() if len(curve := run.curve())}
-    figure = Figure((_WIDTH, 3.8 + 0.11 * len(trained)), layout="constrained")
-    by_step, by_time = figure.subplots(1, 2, sharey=True)
-    for steps, seconds, losses in (curve.T for curve in trained.values()):
-        by_step.plot(steps, losses, marker=".", markevery=[-1], linewidth=1.2)
-        by_time.plot(seconds, losses, marker=".", markevery=[-1], linewidth=1.2)
-    by_step.set(xlabel="step", ylabel="training loss, nats per target")
-    by_time.set(xlabel="seconds")
-    # The first step's loss is that of an untrained model, and would flatten all that follows.
-    later = [loss for curve in trained.values() for loss in curve[1:, 2]]
-    if len(later) > 4 * len(trained) and (spread := max(later) - min(later)):
-        by_step.set_ylim(min(later) - 0.05 * spread, max(later) + 0.15 * spread)
-    names = [_shortened(name) for name in trained]
-    figure.legend(by_step.lines, names, loc="outside lower center", ncols=2, fontsize=9)
-    return figure
+def _mean_point(rows: Sequence[Row]) -> tuple[float, float] | None:
+    points = [point for row in rows if (point := _size_and_gap(row))]
+    if not points:
+        return None
+    sizes, gaps = zip(*points, strict=True)
+    return statistics.mean(sizes), statistics.mean(gaps)
+
+
+def _mean_changes(rows: Sequence[Row]) -> dict[str, float]:
+    changes = [_changes(row) for row in rows]
+    stages = dict.fromkeys(stage for own in changes for stage in own)
+    return {stage: statistics.mean(own[stage] for own in changes if stage in own) for stage in stages}
 
 
 def _size_and_gap(row: Row) -> tuple[float, float] | None:
@@ -164,21 +181,5 @@ def _scale_gaps(axes: Axes, gaps: Sequence[float]) -> None:
         axes.set_ylabel(f"{axes.get_ylabel()}; logarithmic above {_LINEAR_MBPB}")
 
 
-def _axis_title(quantity: str, comparison: Comparison) -> str:
-    return f"{quantity} (partial)" if comparison.partial else quantity
-
-
-def _names(comparison: Comparison) -> dict[Run, str]:
-    """Without the settings that only tell these runs from another table's, and would crowd out those that differ."""
-    words = {row.run: row.name.split(" ") for row in comparison.rows}
-    shared = set.intersection(*map(set, words.values()))
-    return {run: " ".join([word for word in own if word not in shared] or own) for run, own in words.items()}
-
-
 def _label(name: str) -> str:
-    return _shortened(name.removeprefix("quant="))
-
-
-def _shortened(name: str, most: int = 64) -> str:
-    """A longer name would leave the plot no room."""
-    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
+    return shortened(name.removeprefix("quant="))

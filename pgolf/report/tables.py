@@ -1,14 +1,13 @@
-"""A comparison as tables of plain text, which the terminal, Markdown and HTML all show."""
+"""A comparison's tables: that of its runs, and then those of its arms."""
 
-import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from pgolf.report.comparison import ADAPTING_STAGES, Comparison, Row, Seeds
+from pgolf.report.arm_tables import arm_tables
+from pgolf.report.comparison import ADAPTING_STAGES, Comparison, Row
 from pgolf.report.names import printable
-from pgolf.report.uncertainty import CONFIDENCE, RECORD_NATS, RECORD_P
+from pgolf.report.table import Table, number
+from pgolf.report.uncertainty import CONFIDENCE
 
-_LONGEST_NOTE = 600  # characters; a failure on another rank comes with its whole traceback
 _MEANINGS = {
     "unfinished": "still running, or killed",
     "over cap": "the artifact is over the challenge's size",
@@ -17,26 +16,14 @@ _MEANINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    headings: list[str]
-    rows: list[list[str]]
-    notes: list[str]
-
-    @property
-    def numeric(self) -> list[bool]:
-        return [heading not in ("run", "arm", "marks") for heading in self.headings]
-
-
 def preface(comparisons: Sequence[Comparison]) -> list[str]:
     texts = sum(bool(comparison.stages) for comparison in comparisons)
-    apart = f"These runs were scored on {texts} different texts or tokenizations. Each has its own table and ranking."
+    apart = f"These runs were scored on {texts} different texts. Each has its own table and ranking."
     return [apart] if texts > 1 else []
 
 
 def tables(comparison: Comparison) -> list[Table]:
-    return [_runs(comparison), _seeds(comparison)] if comparison.seeds else [_runs(comparison)]
+    return [_runs(comparison), *arm_tables(comparison)]
 
 
 def _runs(comparison: Comparison) -> Table:
@@ -47,8 +34,8 @@ def _runs(comparison: Comparison) -> Table:
             **{printable(stage): scores.get(stage, "") for stage in comparison.stages},
             "gap, mBPB": str(row.gap or ""),
             **{f"by {stage}, mBPB": str(row.changes.get(stage, "")) for stage in ADAPTING_STAGES},
-            "bytes": _number(row.run.result.artifact_bytes, ","),
-            "difference, mBPB": "baseline" if row.is_baseline and subtracted else str(row.difference or ""),
+            "bytes": number(row.run.result.artifact_bytes, ","),
+            "difference, mBPB": "control" if row.is_baseline and subtracted else str(row.difference or ""),
             "marks": ", ".join(row.run.marks),
         }
 
@@ -60,46 +47,11 @@ def _runs(comparison: Comparison) -> Table:
         f"Stages are in bpb{', partial' if comparison.partial else ''}.": bool(comparison.stages),
         "The gap is what quantizing cost.": gaps,
         "By a stage is its change from the stage before.": adapted,
-        "The difference is of the last stage, from the baseline's.": subtracted,
+        "The difference is of the last stage, from the control's first run.": subtracted,
         f"± is a {CONFIDENCE:.0%} paired bootstrap interval over documents.": gaps or adapted or subtracted,
+        "It leaves out the luck of the seed, and is no verdict on training.": subtracted,
     }
     legend = " ".join(sentence for sentence, applies in sentences.items() if applies)
     meanings = [f"{mark}: {meaning}." for mark, meaning in _MEANINGS.items() if mark in marks]
     failures = [f"{row.name} failed: {row.run.invocation.error}" for row in rows if row.run.invocation.error]
-    return _table(comparison.title, [cells(row) for row in rows], [legend, *meanings, *failures])
-
-
-def _seeds(comparison: Comparison) -> Table:
-    def cells(seeds: Seeds) -> dict[str, str]:
-        return {
-            "arm": seeds.name,
-            "seeds": str(seeds.scored) if seeds.scored == seeds.tried else f"{seeds.scored} of {seeds.tried}",
-            "mean bpb": f"{seeds.mean_bpb:.5f}",
-            "deviation": _number(seeds.deviation_bpb, ".5f"),
-            "win, nats": _number(seeds.win_nats, "+.5f"),
-            "p": _number(seeds.p_value, ".2g"),
-            "significant": _significance(seeds) if rivals else "",
-            "marks": ", ".join(seeds.marks),
-        }
-
-    rivals = len(comparison.seeds) > 1
-    rule = f"significant: beats the baseline by {RECORD_NATS} nats per target at p < {RECORD_P}, in a one-sided t-test."
-    title = "Over seeds" + (" (partial)" if comparison.partial else "")
-    return _table(title, [cells(seeds) for seeds in comparison.seeds], [rule if rivals else ""])
-
-
-def _significance(seeds: Seeds) -> str:
-    if seeds.p_value is None:
-        return "baseline" if seeds.win_nats is None else "untested"
-    return "yes" if seeds.p_value < RECORD_P else "no"
-
-
-def _table(title: str, rows: list[dict[str, str]], notes: list[str]) -> Table:
-    """Without its empty columns and notes."""
-    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
-    lines = [printable(textwrap.shorten(note, _LONGEST_NOTE)) for note in notes if note]
-    return Table(printable(title), headings, [[row[heading] for heading in headings] for row in rows], lines)
-
-
-def _number(value: float | None, form: str) -> str:
-    return "" if value is None else format(value, form)
+    return Table.of(comparison.title, [cells(row) for row in rows], [legend, *meanings, *failures])

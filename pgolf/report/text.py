@@ -10,9 +10,12 @@ import rich.table
 from rich import box
 from rich.console import Console
 
+from pgolf.report.arm_tables import verdict_of
+from pgolf.report.arms import Arm
 from pgolf.report.comparison import Comparison, Row
 from pgolf.report.names import printable
-from pgolf.report.tables import Table, preface, tables
+from pgolf.report.table import Table
+from pgolf.report.tables import preface, tables
 from pgolf.report.uncertainty import Difference
 from pgolf.runs.markdown import escaped, markdown_table
 
@@ -30,6 +33,8 @@ def show(comparisons: Sequence[Comparison]) -> None:
             console.print(f"\n{table.title}", style="bold", soft_wrap=True)
             grid, console.width = _grid(table), max(room, _least_width(table))
             console.print(grid)
+            for warning in table.warnings:
+                console.print(warning, style="yellow", soft_wrap=True)
             for note in table.notes:
                 console.print(note, style="dim", soft_wrap=True)
 
@@ -57,14 +62,25 @@ def as_markdown(comparisons: Sequence[Comparison]) -> str:
             text_columns = {index for index, numeric in enumerate(table.numeric) if not numeric}
             rows = [[escaped(cell) if n in text_columns else cell for n, cell in enumerate(row)] for row in table.rows]
             grid = markdown_table([escaped(heading) for heading in table.headings], rows, text_columns)
-            blocks += [f"### {escaped(table.title)}", grid, *map(escaped, table.notes)]
+            blocks += [f"### {escaped(table.title)}", grid, *map(escaped, [*table.warnings, *table.notes])]
     return "\n\n".join(blocks) + "\n"
 
 
 def as_records(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
     """One for each run, unrounded."""
     stages = list(dict.fromkeys(stage for comparison in comparisons for stage in comparison.stages))
-    return [_record(row, stages) for comparison in comparisons for row in comparison.rows]
+    arms = {run: arm for comparison in comparisons for arm in comparison.arms for run in arm.runs}
+    rows = (row for comparison in comparisons for row in comparison.rows)
+    return [_record(row, stages) | verdict_record(arms.get(row.run)) for row in rows]
+
+
+def verdict_record(arm: Arm | None) -> dict[str, Any]:
+    verdict = arm.verdict if arm else None
+    return {
+        "verdict": verdict_of(arm) if arm else None,
+        "seeds_to_tell": verdict.seeds_needed if verdict else None,
+        "unequal": ", ".join(arm.unequal) if arm else None,
+    }
 
 
 def as_csv(comparisons: Sequence[Comparison]) -> str:
@@ -93,6 +109,8 @@ def _record(row: Row, stages: list[str]) -> dict[str, Any]:
         "marks": ", ".join(run.marks),
         **_difference("by_ttt", row.changes.get("ttt")),
         **_difference("by_blend", row.changes.get("blend")),
+        "steps": run.result.steps,
+        "step_ms": run.result.step_ms,
     }
 
 

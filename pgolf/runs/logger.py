@@ -2,6 +2,8 @@
 
 import json
 import os
+import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -9,12 +11,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pgolf.runs.invocation import Invocation
-from pgolf.runs.layout import reading, write_json
+from pgolf.runs.layout import RESULT, RESUME, reading, write_json
 from pgolf.runs.result import Result
 from pgolf.settings import Settings
 from pgolf.system.progress import log
 
 _DESTINATION = "wandb/destination.json"  # in a run folder: the settings that it was logged with, its group filled in
+_ONLINE_RUN = "wandb/online.json"  # in a run folder: the id of the W&B run that a later attempt goes on in
+_GROUP = "wandb/group/name.json"  # in a sweep's folder
+CHOICES = "choices"  # the key of W&B's config that has the chosen name of each config group
 
 
 class Logger:
@@ -46,9 +51,10 @@ class Wandb(Settings):
 
     @contextmanager
     def open(self, folder: Path, command: str, config: dict[str, Any], sweep: Path | None) -> Iterator["WandbLogger"]:
-        settings = replace(self, group=sweep.name) if sweep and not self.group else self
         logger = WandbLogger()
-        logger.guarded(lambda: logger.start(settings, folder, command, config))
+        # A folder in which nothing was saved may be taken by another run. A sweep that grows keeps its one summary.
+        going_on = folder == sweep or (folder / RESULT).exists() or (folder / RESUME).exists()
+        logger.guarded(lambda: logger.start(self._grouped(folder, sweep, going_on), folder, command, config, going_on))
         exit_code = 1
         try:
             yield logger
@@ -57,12 +63,40 @@ class Wandb(Settings):
             if logger.run:
                 logger.guarded(lambda: logger.run.finish(exit_code))
 
+    def _grouped(self, folder: Path, sweep: Path | None, going_on: bool) -> "Wandb":
+        if self.group:
+            return self
+        if going_on and (earlier := Wandb.of(folder)):
+            return replace(self, group=earlier.group)
+        return replace(self, group=_group_of(sweep)) if sweep else self
+
+
+def _group_of(sweep: Path) -> str:
+    """The folder's name and a random ending, which the first arm to get here chooses for all."""
+    path = sweep / _GROUP
+    if not path.exists():
+        # Arms of the first release have the folder's bare name, and new ones join them.
+        earlier = (Wandb.of(file.parents[1]) for file in sorted(sweep.glob(f"*/{_DESTINATION}")))
+        ending = secrets.token_hex(3)
+        name = next((arm.group for arm in earlier if arm and arm.group), f"{sweep.resolve().name}-{ending}")
+        draft = path.parent.with_name(f".group.{ending}")
+        write_json(draft / path.name, {"group": name})
+        try:
+            draft.rename(path.parent)  # unlike a file, a folder with content is never replaced
+        except OSError:
+            shutil.rmtree(draft)
+    with reading(path) as text:
+        return json.loads(text)["group"]
+
 
 class WandbLogger(Logger):
     run: Any = None
     failed = False
+    first_new_step = 0  # W&B has the earlier ones from an earlier attempt, and lets none be written again
 
-    def start(self, settings: Wandb, folder: Path, command: str, config: dict[str, Any]) -> None:
+    def start(
+        self, settings: Wandb, folder: Path, command: str, config: dict[str, Any], going_on: bool = False
+    ) -> None:
         import wandb
 
         mode: Any = os.environ.get("WANDB_MODE") if settings.mode == "auto" else settings.mode
@@ -71,24 +105,40 @@ class WandbLogger(Logger):
         elif mode == "online" and not wandb.login(prompt=False, verify=False):  # init would ask for a key
             log.warning("W&B: not logged in, so logging offline; run `wandb login`")
             mode = "offline"
+        if not going_on:
+            (folder / _ONLINE_RUN).unlink(missing_ok=True)
+        earlier_id = _online_run(folder) if mode == "online" else None  # offline, there is no run to look up
+        invocation = Invocation.read(folder)
         self.run = wandb.init(
+            id=earlier_id,
+            resume="allow" if earlier_id else None,
             project=settings.project,
             entity=settings.entity,
-            name=settings.name or Invocation.read(folder).arm or folder.name,
+            name=settings.name or invocation.arm or folder.name,
             group=settings.group,
             job_type=command,
             tags=settings.tags,
-            config=config,
+            config=config | {CHOICES: invocation.choices},
             dir=folder,
             mode=mode,
             settings=wandb.Settings(silent=True, console="off"),
         )
         write_json(folder / _DESTINATION, asdict(settings))
+        if mode == "online":
+            write_json(folder / _ONLINE_RUN, {"id": self.run.id})
+        if earlier_id:
+            self.first_new_step = self.run.step
         log.info(f"W&B: {self.run.url if mode == 'online' else mode}")
 
     def curve(self, point: dict[str, float]) -> None:
-        if self.run:
-            values = {f"train/{key}": value for key, value in point.items()}
+        self._log_point("train", point)
+
+    def validation(self, point: dict[str, float]) -> None:
+        self._log_point("validation", point)
+
+    def _log_point(self, section: str, point: dict[str, float]) -> None:
+        if self.run and point["step"] >= self.first_new_step:
+            values = {f"{section}/{key}": value for key, value in point.items()}
             self.guarded(lambda: self.run.log(values, step=int(point["step"])))
 
     def summary(self, result: Result) -> None:
@@ -112,3 +162,10 @@ class WandbLogger(Logger):
             if not self.failed:
                 log.warning(f"W&B failed, and the run goes on without it: {error}")
             self.failed = True
+
+
+def _online_run(folder: Path) -> str | None:
+    if not (folder / _ONLINE_RUN).exists():
+        return None
+    with reading(folder / _ONLINE_RUN) as text:
+        return json.loads(text)["id"]

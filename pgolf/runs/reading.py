@@ -13,7 +13,18 @@ import numpy as np
 
 from pgolf.errors import require
 from pgolf.runs.invocation import Invocation
-from pgolf.runs.layout import CONFIG, CURVES, DOCUMENTS, LOG, ORIGIN, RESULT, in_natural_order, read_config, reading
+from pgolf.runs.layout import (
+    CONFIG,
+    CURVES,
+    DOCUMENTS,
+    LOG,
+    ORIGIN,
+    RESULT,
+    VALIDATION,
+    in_natural_order,
+    read_config,
+    reading,
+)
 from pgolf.runs.result import Result, Stage
 
 _BOOKKEEPING = "out", "cache", "logger", "sweep", "hydra", "resume", "parallel"  # settings that cannot move a score
@@ -43,6 +54,11 @@ class Run:
         return stages[-1] if has_score and self.result.finished else None
 
     @property
+    def final_bpb(self) -> float:
+        assert self.final and self.final.val_bpb is not None
+        return self.final.val_bpb
+
+    @property
     def marks(self) -> list[str]:
         result, failed = self.result, self.invocation.error is not None
         applies = {
@@ -59,14 +75,21 @@ class Run:
 
     def curve(self) -> np.ndarray:
         """Rows of step, seconds and training loss."""
-        if not (self.folder / CURVES).exists():
+        return self._points(CURVES, "loss")
+
+    def validation_curve(self) -> np.ndarray:
+        """Rows of step, seconds and bpb on the part of the text that `train.val_every` scores."""
+        return self._points(VALIDATION, "val_bpb")
+
+    def _points(self, name: str, figure: str) -> np.ndarray:
+        if not (self.folder / name).exists():
             return np.empty((0, 3))
-        with reading(self.folder / CURVES) as text:
+        with reading(self.folder / name) as text:
             lines = text.split("\n")
             if not lines[-1].endswith("}"):  # the run is writing it, or was killed while it did
                 lines.pop()
             points = [json.loads(line) for line in lines if line.strip()]
-            curve = np.array([[float(point[key]) for key in ("step", "seconds", "loss")] for point in points])
+            curve = np.array([[float(point[key]) for key in ("step", "seconds", figure)] for point in points])
             require(np.isfinite(curve).all(), "it holds a number that is not finite")
             return curve
 

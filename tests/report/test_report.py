@@ -1,95 +1,31 @@
 """`pgolf report`, on run folders with made-up scores."""
 
-import base64
 import csv
 import json
 import math
 import re
 import subprocess
 import sys
-from html.parser import HTMLParser
 from itertools import combinations
-from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-import yaml
+from made_up import NATS_PER_BPB, TARGETS, Page, pgolf, records, write_results, write_run
 from markdown_it import MarkdownIt
 from tiny import command, table_of
 
-from pgolf import cli
 from pgolf.errors import require
 from pgolf.report import plots
 from pgolf.report.comparison import compare
 from pgolf.report.uncertainty import paired_differences, record_p_value
 from pgolf.rules import CAP
 from pgolf.runs.invocation import Invocation
-from pgolf.runs.logger import Logger
-from pgolf.runs.outcomes import Scored
 from pgolf.runs.reading import read_runs
-from pgolf.runs.recorder import Recorder
-from pgolf.runs.result import Result
-from pgolf.scoring.score import Band, Score
-
-SIZES = np.arange(100, 140)
-NATS_PER_BPB = math.log(2) * SIZES
-DIFFICULTY = np.resize([-0.3, 0.3], len(SIZES)) * SIZES.mean()  # nats that every model loses or gains on a document
-TARGETS = 1000
-BANDS = [Band("document", 0, 0, TARGETS, 3.0)]
-
-
-def write_results(folder, scores, size=1000, text="text", documents=None, finished=True):
-    results = Recorder(folder, Logger(), Result(val_fingerprint=text))
-    for step in (1, 2, 3):
-        results.curve({"step": step, "loss": 6 / step, "seconds": step / 10})
-    for stage, bpb in scores.items():
-        score = Score(bpb * NATS_PER_BPB + DIFFICULTY, SIZES, TARGETS, documents or len(SIZES), BANDS)
-        results.scored(stage, Scored(score, None, None if stage == "float" else size))
-    if finished:
-        results.finish()
-
-
-def write_run(folder, scores=None, given=None, config=None, error=None, **options):
-    given = given or {}
-    choices = {"quant": given.get("quant", "waterfill"), "experiment": given.get("experiment")}
-    Invocation(choices, given, error=error).save(folder)
-    (folder / "config.yaml").write_text(yaml.safe_dump({"out": str(folder), "seed": 0} | (config or {})))
-    write_results(folder, {"float": 1.2, "quantized": 1.21} if scores is None else scores, **options)
-    return folder
-
-
-def pgolf(*arguments):
-    with mock.patch.object(sys, "argv", ["pgolf", *map(str, arguments)]):
-        cli.main()
-
-
-def records(tmp_path, *folders):
-    pgolf("report", *(folders or [tmp_path]), "-o", tmp_path / "report.csv")
-    return table_of(tmp_path / "report.csv")
 
 
 def names(*folders):
     return [row.name for comparison in compare(read_runs(folders)) for row in comparison.rows]
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.texts, self.links = [], []
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.texts.append(data)
-
-    @property
-    def plots(self):
-        """The texts in each."""
-        pictures = (base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")) for link in self.links)
-        return [[text.strip() for text in ElementTree.fromstring(picture).itertext()] for picture in pictures]
 
 
 def test_runs_are_ranked_and_subtracted_from_the_first(tmp_path, capsys):
@@ -202,6 +138,13 @@ def test_a_name_stays_text(tmp_path, capsys, name):
     assert table_of(tmp_path / "r.csv")[0]["run"] == (f"'{name}" if name.startswith("=") else name)
 
 
+def test_a_technique_is_named_without_the_groups_that_it_brings(tmp_path):
+    for technique, quant in (("none", "sdclip"), ("ternary", "ternary")):
+        folder = write_run(tmp_path / technique)
+        Invocation({"technique": technique, "quant": quant}, {"technique": technique}).save(folder)
+    assert names(tmp_path) == ["technique=none", "technique=ternary"]
+
+
 def test_control_characters_in_a_name_are_spelled_out(tmp_path):
     assert names(write_run(tmp_path / "a\x1b[2J\nb")) == [r"a\x1b[2J\nb"]
 
@@ -240,10 +183,11 @@ def test_seeds_give_mean_deviation_and_significance(tmp_path, capsys):
     write_run(tmp_path / "z_again", {"float": 9.0}, {"quant": "a", "seed": 1})
     write_run(tmp_path / "z_lost", {"float": math.nan}, {"quant": "b", "seed": 4})
     pgolf("report", tmp_path)
-    seeds = capsys.readouterr().out.partition("Over seeds")[2]
-    assert re.search(r"quant=a +3 +1.20000 +0.00010 +baseline", seeds)
-    assert re.search(r"quant=b +3 of 4 .* \+0.00400 +0.9\d +no +diverged", seeds)
-    assert re.search(r"quant=c +3 .* \+0.02000 .* yes", seeds)
+    verdicts, _, test = capsys.readouterr().out.partition("Verdicts")[2].partition("The challenge's test")
+    assert re.search(r"quant=a +control +3 +1.20000 +0.00010", verdicts)
+    assert re.search(r"quant=b .* 3 of 4 .* diverged", verdicts)
+    assert re.search(r"quant=b +\+0.00400 +0.9\d +no +diverged", test)
+    assert re.search(r"quant=c +\+0.02000 .* yes", test)
 
 
 @pytest.mark.slow
@@ -284,7 +228,8 @@ def test_plots_keep_what_differs_in_long_names(tmp_path):
     write_run(tmp_path / "3", given={"a": 0, "rate": 0, "z": 0}, text="another")
     pgolf("report", tmp_path, "-o", tmp_path / "report.html")
     first_three = Page((tmp_path / "report.html").read_text("utf-8")).plots[:3]
-    assert [{"rate=1", "rate=2"} <= set(texts) for texts in first_three] == [True] * 3
+    shown = [{text.removesuffix(" (control)") for text in texts} for texts in first_three]
+    assert [{"rate=1", "rate=2"} <= texts for texts in shown] == [True] * 3
 
 
 @pytest.mark.slow
@@ -386,7 +331,7 @@ def test_a_sweep_ends_with_its_report_even_if_an_arm_failed(made_up_jobs, tmp_pa
     with pytest.raises(SystemExit, match="it cannot be done"):
         command("quantize", "checkpoint=a", "sweep=rate", out=tmp_path)
     table = capsys.readouterr().out.partition("Scored on text")[2]
-    assert re.search(r"(?s)bytes=11000000 .* -1.00 .*bytes=10000000 .*baseline.*bytes=8000000 +failed", table)
+    assert re.search(r"(?s)bytes=11000000 .* -1.00 .*bytes=10000000 .*control.*bytes=8000000 +failed", table)
     assert "quant.max_bytes=8000000 failed: it cannot be done" in table
     assert Invocation.read(tmp_path / "0_8000000").arm == "quant.max_bytes=8000000"
 

@@ -1,7 +1,9 @@
 import json
+import re
 import shutil
 import statistics
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -9,11 +11,14 @@ from tiny import TINY, command, result_of
 
 from pgolf.cli import report, workspace
 from pgolf.errors import UserError
+from pgolf.runs.layout import RESUME, VALIDATION
+from pgolf.runs.logger import Wandb
 
 wandb = pytest.importorskip("wandb")
 pytestmark = pytest.mark.slow
 
 GROUP = 'lr=1 <"é"> +🏌'
+LOGGER = Wandb("pgolf", None, None, None, [], "online")
 
 
 def offline_run(folder):
@@ -47,6 +52,10 @@ def sweep(corpus, tmp_path_factory):
     return folder
 
 
+def group_of(sweep):
+    return Wandb.of(sweep / "0").group
+
+
 def table(folder, name):
     [path] = folder.glob(f"wandb/offline-run-*/files/media/table/{name}_*.table.json")
     stored = json.loads(path.read_text())
@@ -71,7 +80,9 @@ def test_each_arm_is_a_run_with_its_config_curve_and_score(sweep):
     folders = sorted(path.parent for path in sweep.glob("*/result.json"))
     for seed, folder in zip((1, 2), folders, strict=True):
         run, config, history, summary = offline_run(folder)
-        assert (run.run_group, config["seed"], config["model"]["width"]) == (GROUP, seed, 32)
+        assert re.fullmatch(re.escape(GROUP) + "-[0-9a-f]{6}", run.run_group)
+        assert (run.run_group, config["seed"], config["model"]["width"]) == (group_of(sweep), seed, 32)
+        assert (config["choices"]["quant"], config["choices"]["ttt"]) == ("rtn_int6", "none")
         assert run.display_name == f"seed={seed}"
         assert [point["train/step"] for point in history] == [1, 3]
         assert summary["quantized/val_bpb"] == summary["val_bpb"] == result_of(folder)["val_bpb"]
@@ -80,7 +91,7 @@ def test_each_arm_is_a_run_with_its_config_curve_and_score(sweep):
 
 def test_a_sweep_ends_with_its_tables_in_the_same_group(sweep):
     run, _, history, _ = offline_run(sweep)
-    assert (run.run_group, run.job_type, run.project) == (GROUP, "summary", "pgolf")
+    assert (run.run_group, run.job_type, run.project) == (group_of(sweep), "summary", "pgolf")
     assert {key.partition(".")[0] for point in history for key in point} >= {"arms", "seeds"}
     scores = {f"seed={index + 1}": result_of(sweep / str(index))["val_bpb"] for index in range(2)}
     assert [(row["run"], row["val_bpb"]) for row in table(sweep, "arms")] == sorted(scores.items(), key=lambda s: s[1])
@@ -109,7 +120,7 @@ def test_the_workspace_shows_the_group_and_only_what_was_logged(sweep, tmp_path,
     assert "127.0.0.1/me/pgolf?nw=abc" in capsys.readouterr().out
     section = view.spec.model_dump(by_alias=True, exclude_none=True)["section"]
     [only] = section["runSets"][0]["filters"]["filters"]
-    assert (only["key"]["name"], only["op"], only["value"]) == ("group", "=", GROUP)
+    assert (only["key"]["name"], only["op"], only["value"]) == ("group", "=", group_of(sweep))
     tables, scores, training = (
         [panel["config"] for panel in part["panels"]] for part in section["panelBankConfig"]["sections"]
     )
@@ -140,6 +151,7 @@ def test_a_workspace_is_refused_with_the_reason(sweep, trained, tmp_path):
 def test_the_mode_follows_the_login_and_never_prompts(trained, tmp_path, monkeypatch, logged_in, mode):
     monkeypatch.delenv("WANDB_MODE")
     with mock.patch("wandb.login", return_value=logged_in) as login, mock.patch("wandb.init") as init:
+        init.return_value.id = "abc"
         command("eval", f"checkpoint={trained}", "logger=wandb", out=tmp_path)
     login.assert_called_with(prompt=False, verify=False)
     assert init.call_args.kwargs["mode"] == mode
@@ -149,3 +161,79 @@ def test_a_failure_of_wandb_ends_no_run(trained, tmp_path):
     with mock.patch("wandb.init", side_effect=ConnectionError("down")):
         assert command("eval", f"checkpoint={trained}", "logger=wandb", out=tmp_path)["finished"]
     assert "W&B failed" in (tmp_path / "run.log").read_text()
+
+
+@pytest.fixture
+def online():
+    """`wandb.init`, as if logged in. As in W&B, a resumed run's `step` is the first that it does not have yet."""
+    runs = {}
+
+    def start(id, **_):
+        id = id or f"run{len(runs)}"
+        steps = runs.setdefault(id, [])
+        return mock.Mock(id=id, step=max(steps, default=-1) + 1, log=lambda values, step: steps.append(step))
+
+    with mock.patch("wandb.login", return_value=True), mock.patch("wandb.init", side_effect=start) as init:
+        init.runs = runs
+        yield init
+
+
+def attempt(folder, steps=(), sweep=None, logger=LOGGER):
+    with logger.open(folder, "train", {}, sweep) as run:
+        for step in steps:
+            run.curve({"step": step, "loss": 1.0})
+    assert not run.failed
+    return Wandb.of(folder).group
+
+
+def test_a_resumed_run_is_one_line_in_the_same_run_and_group(online, tmp_path):
+    group = attempt(tmp_path / "0", [1, 10, 20], sweep=tmp_path)
+    (tmp_path / "0" / RESUME).touch()
+    assert attempt(tmp_path / "0", [10, 20, 30]) == group
+    assert [call.kwargs["resume"] for call in online.call_args_list] == [None, "allow"]
+    assert online.runs == {"run0": [1, 10, 20, 30]}
+
+
+def test_a_folder_that_saved_nothing_starts_another_run(online, tmp_path):
+    attempt(tmp_path, [1, 10])
+    attempt(tmp_path, [1])
+    assert online.runs == {"run0": [1, 10], "run1": [1]}
+
+
+def test_an_offline_attempt_does_not_lose_the_online_run(online, tmp_path):
+    attempt(tmp_path, [1])
+    (tmp_path / RESUME).touch()
+    attempt(tmp_path, [2], logger=Wandb("pgolf", None, None, None, [], "offline"))
+    attempt(tmp_path, [3])
+    assert online.runs == {"run0": [1, 3], "run1": [2]}
+
+
+def test_a_sweep_has_a_group_of_its_own_whose_arms_may_start_at_once(online, tmp_path):
+    sweep, namesake = tmp_path / "a/lr", tmp_path / "b/lr"
+    with ThreadPoolExecutor(8) as pool:
+        [group] = set(pool.map(lambda arm: attempt(sweep / str(arm), sweep=sweep), range(8)))
+    assert attempt(namesake / "0", sweep=namesake) != group
+    moved = sweep.rename(tmp_path / "moved")
+    assert attempt(moved / "8", sweep=moved) == group
+    assert attempt(sweep / "0", sweep=sweep) != group
+
+
+def test_a_sweep_of_the_first_release_grows_in_its_group(online, tmp_path):
+    attempt(tmp_path / "0", logger=Wandb("pgolf", None, None, "lr", [], "online"))
+    assert attempt(tmp_path / "1", sweep=tmp_path) == "lr"
+
+
+def test_the_validation_curve_is_logged_and_has_panels(sweep, tmp_path):
+    point = {"step": 2, "seconds": 0.5, "val_bpb": 3.0, "val_loss": 4.0}
+    with Wandb("pgolf", None, None, None, [], "offline").open(tmp_path / "run", "train", {}, None) as run:
+        run.curve({"step": 2, "loss": 5.0})
+        run.validation(point)
+    [logged] = offline_run(tmp_path / "run")[2]
+    assert (logged["train/loss"], logged["validation/val_bpb"], logged["_step"]) == (5, 3, 2)
+    validated = shutil.copytree(sweep, tmp_path / "validated", symlinks=True)
+    (validated / "0" / VALIDATION).write_text(json.dumps(point) + "\n")
+    panels = saved_view(validated).spec.model_dump(by_alias=True)["section"]["panelBankConfig"]["sections"][-1][
+        "panels"
+    ]
+    axes = [panel["config"]["xAxis"] for panel in panels]
+    assert [logged[axis] for axis in axes] == [2, 0.5]
