@@ -143,7 +143,8 @@ def test_the_loop_turns_on_mid_run_with_no_new_graph(tmp_path, monkeypatch):
     config = configured(*TINY, *looped, "optim=recurrent11", "train.steps=6", "train.loop_from=0.5")
     tokens = stream_of(documents_of(*[37] * 99)[0], tmp_path)
     train(random_model(*looped), tokens, config.train, config.optim, replace(CPU, compile=True), print)
-    assert (graphs, used) == ([0, 1], [1, 2, 1, 1, 1, 2, 2, 2])  # both are compiled in the two warm-up steps
+    assert graphs == [0, 2]  # both are compiled in the warm-up, which takes two steps with each
+    assert used == [1, 1, 2, 2, 1, 1, 1, 2, 2, 2]
 
 
 def test_the_rate_has_a_floor():
