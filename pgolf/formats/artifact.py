@@ -40,7 +40,8 @@ class Artifact:
 def pack(checkpoint: Checkpoint, matrices: dict[str, Encoded], coder: coders.Coder) -> Artifact:
     """Every parameter outside `matrices` is stored as float16."""
     with ThreadPoolExecutor() as pool:
-        encodings, streams = zip(*pool.map(lambda matrix: write_codes(matrix, coder), matrices.values()), strict=True)
+        written = list(pool.map(lambda matrix: write_codes(matrix, coder), matrices.values()))
+    encodings, streams = [encoding for encoding, _ in written], [stream for _, stream in written]
     arrays = {f"{name}/{key}": array for name, matrix in matrices.items() for key, array in matrix.side.items()}
     for name, tensor in checkpoint.model.state_dict().items():
         if name.removesuffix(".weight") not in matrices:

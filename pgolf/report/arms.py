@@ -109,7 +109,8 @@ def _same_weights(run: Run, other: Run) -> bool:
         return True
     if not any(checkpoints):  # both trained, so the question is about training
         return False
-    return np.array_equal(*(each.documents.get(each.result.stages[0].name, [math.nan]) for each in (run, other)))
+    ours, theirs = (each.documents.get(each.result.stages[0].name, [math.nan]) for each in (run, other))
+    return np.array_equal(ours, theirs)
 
 
 def _mean_nats(arm: Arm, sizes: np.ndarray) -> np.ndarray:

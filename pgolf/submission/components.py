@@ -44,7 +44,7 @@ class Registry:
 
     def stored_by(self, config: Config) -> dict[str, str]:
         """The target in each file that is looked up when this run's artifact is read back."""
-        components = [*config.model.parts(), ("data", config.data), *_encodings_in(config.quant)]
+        components: list[tuple[str, Any]] = [*config.model.parts(), ("data", config.data), *_encodings_in(config.quant)]
         names = [f"{group}/{component.component}.yaml" for group, component in components]
         names.append("data/shards.yaml")  # for DATA_PATH
         return {name: self._files[name]["_target_"] for name in names}

@@ -62,7 +62,7 @@ class _Trial:
         self.model = LanguageModel(architecture)
         self.warnings = check_parts(self.model, Runtime(device="cpu", precision="bfloat16"))
         for parameter in self.model.parameters():  # a weight at its initial 0 would hide what passes through it
-            parameter += 0.1 * torch.randn_like(parameter)
+            parameter.add_(0.1 * torch.randn_like(parameter))
         self.checkpoint = Checkpoint(self.model, Shards("train", "val", "tokenizer"), _TIME, None)
         self.tokens = torch.randint(_VOCAB_SIZE, (_BATCH, _TIME))
         self.logits = _logits(self.model, self.tokens)[0]
@@ -140,8 +140,18 @@ def _architecture(component: PartSettings | Quantizer, width: int) -> Architectu
     places = {"mlp": MLPSettings, "embedding": EmbeddingSettings, "head": HeadSettings}
     parts: dict[str, Any] = {key: component for key, kind in places.items() if isinstance(component, kind)}
     mixers = {"X": component if isinstance(component, MixerSettings) else attention}
-    sizes = {"vocab_size": _VOCAB_SIZE, "width": width, "layers": "X", "mixers": mixers, "mlp_expand": 2}
-    return Architecture(**sizes | parts, mlp_slope=0.5, skips=None, softcap=30, embedding_std=0.005)
+    return Architecture(
+        _VOCAB_SIZE,
+        width,
+        "X",
+        mixers,
+        mlp_expand=2,
+        mlp_slope=0.5,
+        skips=None,
+        softcap=30,
+        embedding_std=0.005,
+        **parts,
+    )
 
 
 @torch.no_grad()

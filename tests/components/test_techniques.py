@@ -19,7 +19,8 @@ def test_every_arm_trains_packs_and_has_a_score_and_a_name_of_its_own(corpus, tm
     arms = {path.parent.name.partition("_")[2]: result_of(path.parent) for path in tmp_path.glob("sweep/*/result.json")}
     assert arms.keys() == TECHNIQUES - {"untied_mlps"}  # which needs a loop, and has one in loop_untied
     assert all(arm["finished"] and arm["artifact_bytes"] for arm in arms.values())
-    assert len({arm["val_bpb"] for arm in arms.values()}) == len(arms)
+    # Before rounding, which can erase what one step of a lower decay changes.
+    assert len({arm["stages"][0]["val_bpb"] for arm in arms.values()}) == len(arms)
     report = capsys.readouterr().out.rpartition("Scored on")[2]
     assert set(re.findall(r"technique=(\w+)", report)) == arms.keys()
 

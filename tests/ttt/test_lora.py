@@ -98,7 +98,7 @@ def test_one_document_follows_the_specification():
         merged = {
             f"{m}.weight": getattr(layer.mixer, m).weight + change[f"mixer.{m}"] for m in ("query", "key", "value")
         }
-        x = layer.mix.sum(0) * model._embed_documents(tokens[:, :end], None, None)[0]
+        x = layer.mix.sum(0) * model._in_documents(tokens[:, :end], model.embed(tokens[:, :end]), None, None)[0]
         y = torch.func.functional_call(layer.mixer, merged, (norm(x), None, None))[0]
         x = x + layer.mixer_scale * (layer.mixer.out(y) + norm(x) @ change["mixer.out"].T)
         x = x + layer.feed(x) + layer.mlp_scale * (norm(x) @ change["mlp"].T)
