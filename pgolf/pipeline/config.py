@@ -15,7 +15,7 @@ from pgolf.formats.checkpoint import Checkpoint
 from pgolf.legacy import with_current_targets
 from pgolf.model.architecture import Architecture
 from pgolf.quant.quantizer import Quantizer
-from pgolf.runs.logger import Wandb
+from pgolf.runs.logger import LoggerSettings
 from pgolf.scoring.blends import Blend
 from pgolf.scoring.contexts import Context
 from pgolf.scoring.learner import Adaptation
@@ -38,7 +38,7 @@ class Config(Settings):
     eval: Context | None
     ttt: Adaptation | None
     blend: Blend | None
-    logger: Wandb | None
+    logger: LoggerSettings | None
     runtime: Runtime
     seed: Natural
     nproc: Count

@@ -4,8 +4,9 @@ import json
 import os
 import secrets
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -33,7 +34,17 @@ class Logger:
 
 
 @dataclass(frozen=True)
-class Wandb(Settings):
+class LoggerSettings(Settings, ABC):
+    """All that a job knows of the `logger` component, so that a record's script carries no code for W&B."""
+
+    @abstractmethod
+    def open(
+        self, folder: Path, command: str, config: dict[str, Any], sweep: Path | None
+    ) -> AbstractContextManager[Logger]: ...
+
+
+@dataclass(frozen=True)
+class Wandb(LoggerSettings):
     project: str
     entity: str | None
     name: str | None
