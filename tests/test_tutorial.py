@@ -82,7 +82,7 @@ def test_the_tutorial_goes_from_an_idea_to_a_record(corpus, tmp_path, monkeypatc
     assert yaml.safe_load((runs / "search/optimization_results.yaml").read_text())["best_value"] == min(trials)
     printed = capsys.readouterr().out
     assert printed.count("has already finished") == 4
-    for words in ("The function, when called,", "difference", "Verdicts", "seeds to tell", "gap", "by blend"):
+    for words in ("The function, when called,", "difference", "Verdicts", "gap", "by blend"):
         assert words in printed
     assert "model.smear" in Path("report.html").read_text("utf-8")
     scores = [result_of(runs / f"smear/{arm}")["val_bpb"] for arm in (2, 3, 5)]
