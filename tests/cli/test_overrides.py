@@ -33,7 +33,7 @@ def arms(monkeypatch):
 @pytest.mark.parametrize("experiment", choices("experiment"))
 @pytest.mark.slow
 def test_any_group_can_be_swapped_under_an_experiment(experiment):
-    """Or it is refused, because the learner cannot work with that context.
+    """Or it is refused, because the learner cannot work with that context, or the weights are not ternary.
 
     Composing takes half a second, so one config holds a swap of every group, and each is then checked alone.
     """
@@ -45,7 +45,8 @@ def test_any_group_can_be_swapped_under_an_experiment(experiment):
             try:
                 check_training(replace(base, **{group: getattr(swapped, group)}), ranks=1)
             except UserError as error:
-                assert "use eval=" in str(error), (group, swaps, error)
+                explained = "use eval=" in str(error) or "trained with ternary weights" in str(error)
+                assert explained, (group, swaps, error)
 
 
 @pytest.mark.parametrize("experiment", choices("experiment"))
