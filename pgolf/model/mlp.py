@@ -1,12 +1,13 @@
 """The shipped MLPs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from pgolf.errors import require
-from pgolf.kernels.mlp import FusedMLP, load_mlp, squared_leaky_relu
+from pgolf.kernels.mlp import FusedMLP, load_mlp, load_residual_mlp, squared_leaky_relu
 from pgolf.kernels.norm import rms_norm
 from pgolf.model.parts import MLP, Matrix, MLPSettings
 from pgolf.settings import Positive, Share
@@ -35,6 +36,7 @@ class SquaredReluMLP(MLP):
         self.up = Matrix(width, hidden)
         self.down = Matrix(hidden, width, zero=True)
         self.fused: FusedMLP | None = None
+        self._with_residual: Callable[..., Tensor] | None = None
 
     def forward(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
         if self.fused:
@@ -42,9 +44,20 @@ class SquaredReluMLP(MLP):
         hidden = squared_leaky_relu(self.up(x), self.slope)
         return self.down(rms_norm(hidden) if self.sub_norm else hidden, scale)
 
+    @property
+    def fused_residual(self) -> Callable[..., Tensor] | None:  # type: ignore[override]
+        """It goes round `forward`, so an MLP with hooks, such as LoRA's, has none."""
+        hooked = self._forward_pre_hooks or self._forward_hooks
+        return self._add_to_stream if self._with_residual and not hooked else None
+
+    def _add_to_stream(self, x: Tensor, y: Tensor, gain: float | Tensor, scale: Tensor) -> Tensor:
+        assert self._with_residual
+        return self._with_residual(x, y, self.up.weight, self.down.scaled(scale), gain, self.slope)
+
     def select_kernels(self, runtime: Runtime) -> dict[str, str]:
         if not self.sub_norm:
             self.fused = load_mlp(self.up.weight.shape, runtime.dtype, runtime.torch_device)
+            self._with_residual = load_residual_mlp() if self.fused else None
         return {"mlp": "triton" if self.fused else "plain"}
 
 

@@ -16,8 +16,8 @@ from pgolf.kernels.attention import choose_attention, flash, segment_attention
 from pgolf.kernels.attention.fused import fused_segment_attention
 from pgolf.kernels.loss import plain_loss
 from pgolf.kernels.loss.fused import fused_loss
-from pgolf.kernels.mlp import plain_mlp
-from pgolf.kernels.mlp.fused import fused_mlp
+from pgolf.kernels.mlp import plain_mlp, plain_residual_mlp
+from pgolf.kernels.mlp.fused import fused_mlp, fused_residual_mlp
 from pgolf.kernels.rmsprop import rmsprop
 from pgolf.kernels.rmsprop.fused import fused_rmsprop
 from pgolf.kernels.trellis import best_path
@@ -71,6 +71,20 @@ def test_fused_mlp_is_as_accurate_as_the_plain_one(rows, width, hidden, slope):
     )  # large, or the squares would be subnormal in float16, which bfloat16 is spared
     tensors = x, torch.randn(hidden, width) / width**0.5, torch.randn(width, hidden) / hidden**0.5
     ours, plain = (errors(mlp, plain_mlp, tensors, HALF, slope) for mlp in (fused_mlp, plain_mlp))
+    assert (ours < 1.5 * plain).all()
+
+
+@runs_kernels
+@pytest.mark.parametrize(
+    ("rows", "width", "hidden", "gain", "in_tensor"), [(1, 32, 96, 16.0, False), (150, 328, 272, 9.5, True)]
+)
+def test_fused_residual_mlp_is_as_accurate_as_the_plain_one(rows, width, hidden, gain, in_tensor):
+    x, y = 30 * torch.randn(2, 2, rows, width) * (0.2 + torch.rand(rows, 1))
+    tensors = x, y, torch.randn(hidden, width) / width**0.5, torch.randn(width, hidden) / hidden**0.5
+    gain = torch.tensor(gain, device=DEVICE) if in_tensor else gain
+    ours, plain = (
+        errors(mlp, plain_residual_mlp, tensors, HALF, gain, 0.5) for mlp in (fused_residual_mlp, plain_residual_mlp)
+    )
     assert (ours < 1.5 * plain).all()
 
 

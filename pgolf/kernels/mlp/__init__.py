@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pgolf.kernels.norm import rms_norm
+
 FusedMLP = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 
@@ -18,6 +20,11 @@ def plain_mlp(x: Tensor, up: Tensor, down: Tensor, slope: float) -> Tensor:
     return squared_leaky_relu(x @ up.T, slope) @ down.T
 
 
+def plain_residual_mlp(x: Tensor, y: Tensor, up: Tensor, down: Tensor, gain: float | Tensor, slope: float) -> Tensor:
+    """The residual stream `x` after a mixer has added `y`, and then the MLP its part."""
+    return x + y + plain_mlp(rms_norm(x + y) * gain, up, down, slope)
+
+
 def load_mlp(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> FusedMLP | None:
     """The fused MLP where it can serve weights of this shape: bfloat16 in rows of whole 16 bytes, on a Hopper GPU."""
     suits = device.type == "cuda" and dtype == torch.bfloat16 and all(size % 8 == 0 for size in shape)
@@ -26,3 +33,10 @@ def load_mlp(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Fus
 
         return fused_mlp
     return None
+
+
+def load_residual_mlp() -> Callable[..., Tensor]:
+    """It serves wherever `load_mlp` does."""
+    from pgolf.kernels.mlp.fused import fused_residual_mlp
+
+    return fused_residual_mlp

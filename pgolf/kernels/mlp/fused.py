@@ -13,6 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from pgolf.kernels.norm import EPS
+
 
 class Tiling(NamedTuple):
     rows: int
@@ -113,3 +115,63 @@ class _FusedMLP(torch.autograd.Function):
 
 def fused_mlp(x: Tensor, up: Tensor, down: Tensor, slope: float) -> Tensor:
     return _FusedMLP.apply(x.flatten(0, -2), up, down, float(slope)).view(*x.shape[:-1], len(down))
+
+
+@triton.jit
+def add_norm_kernel(x, y, gain, total, normed, factors, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    """One program a token."""
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    at, inside = token * WIDTH + column, column < WIDTH
+    added = tl.load(x + at, inside, 0).to(tl.float32) + tl.load(y + at, inside, 0)
+    factor = tl.load(gain) * tl.rsqrt(tl.sum(added * added) / WIDTH + eps)
+    tl.store(total + at, added, inside)
+    tl.store(normed + at, added * factor, inside)
+    tl.store(factors + token, factor)
+
+
+@torch.library.custom_op("pgolf::mlp_residual", mutates_args=())
+def _residual(
+    x: Tensor, y: Tensor, up: Tensor, down: Tensor, gain: Tensor, slope: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The stream, the MLP's input, the factor that normalised each row of that, and the activation."""
+    total, normed, factors = _like_stream(x)
+    width = x.shape[1]
+    add_norm_kernel[(len(x),)](
+        x.contiguous(), y.contiguous(), gain, total, normed, factors, EPS, width, triton.next_power_of_2(width),
+        num_warps=2,
+    )  # fmt: skip
+    hidden = _product(normed, up, None, slope)
+    return total.addmm_(hidden, down.T), normed, factors, hidden
+
+
+def _like_stream(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape), x.new_empty(x.shape[0], 1, dtype=torch.float32)
+
+
+_residual.register_fake(lambda x, y, up, down, gain, slope: (*_like_stream(x), x.new_empty(x.shape[0], len(up))))
+
+
+class _ResidualMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor, up: Tensor, down: Tensor, gain: Tensor, slope: float) -> Tensor:
+        total, normed, factors, hidden = _residual(x, y, up, down, gain, slope)
+        ctx.save_for_backward(normed, up, down, hidden, factors, gain)
+        ctx.slope = slope
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        normed, up, down, hidden, factors, gain = ctx.saved_tensors
+        d_a = _hidden_backward(d_out, down.T.contiguous(), hidden, ctx.slope)
+        d_normed = (d_a @ up).float()
+        along = (d_normed * normed).mean(-1, keepdim=True) / gain**2
+        d_total = (d_out + factors * (d_normed - normed * along)).to(d_out.dtype)
+        wants_up, wants_down = ctx.needs_input_grad[2:4]
+        d_weights = d_a.T @ normed if wants_up else None, d_out.T @ hidden if wants_down else None
+        return d_total, d_total, *d_weights, None, None
+
+
+def fused_residual_mlp(x: Tensor, y: Tensor, up: Tensor, down: Tensor, gain: float | Tensor, slope: float) -> Tensor:
+    if not isinstance(gain, Tensor):
+        gain = x.new_full((), gain, dtype=torch.float32)
+    return _ResidualMLP.apply(x.flatten(0, -2), y.flatten(0, -2), up, down, gain, float(slope)).view(x.shape)
