@@ -82,6 +82,10 @@ class Architecture(Settings):
     def mlp_of(self, letter: str) -> MLPSettings:
         return self.mlps.get(letter, self.mlp or SquaredRelu(self.mlp_expand, self.mlp_slope, self.sub_norm))
 
+    def gain(self, layer: int) -> float:
+        """Of that layer's normalised inputs."""
+        return (layer + 1) ** -0.5 if self.depth_scale else 1.0
+
     def visits(self, looping: bool = True) -> list[int]:
         """The layers, in the order that they run."""
         layers = list(range(len(self.layers)))

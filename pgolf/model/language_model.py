@@ -12,11 +12,12 @@ from pgolf.errors import require
 from pgolf.kernels.attention.flash import segment_bounds
 from pgolf.kernels.loss import cap, capped_cross_entropy, load_loss, plain_loss
 from pgolf.kernels.norm import rms_norm
+from pgolf.kernels.residual import Skip, enter_layer, load_residual
 from pgolf.model.architecture import Architecture
 from pgolf.model.documents import DocumentState, Segments, Smear, positions_in_documents
 from pgolf.model.embeddings import ValueEmbedding
 from pgolf.model.heads import Tied
-from pgolf.model.layer import Layer, ResidualStreams, add_skip
+from pgolf.model.layer import Layer, ResidualStreams
 from pgolf.model.parts import MLP, Embedding, Head, LayerState, Matrix, Part, State, Stateful, built
 from pgolf.model.roles import Role, cast, matrices_of, role_of, roles_of
 from pgolf.model.ternary import call_rounded, rounded_to_ternary
@@ -24,6 +25,12 @@ from pgolf.system.runtime import Runtime
 
 EMBEDDING = "embed"
 _NORMAL_STD = 0.02  # of init=normal
+
+Run = Callable[..., tuple]  # calls a function with the other arguments. The last of its results is a state
+
+
+def _call(part: Callable[..., tuple], *inputs: Any) -> tuple:
+    return part(*inputs)
 
 
 class LanguageModel(nn.Module):
@@ -51,7 +58,7 @@ class LanguageModel(nn.Module):
         self.head: nn.Parameter | None = None  # a working copy's table for the head, where the lookup's is rounded
         self._cut: Tensor | None = None
         self.loss, self.flash = plain_loss, False
-        self.add_skip: Callable[..., Tensor] = add_skip
+        self.enter_layer: Callable[..., tuple[Tensor, Tensor, Tensor]] = enter_layer
         if not self.embed.weight.is_meta:
             self._initialise()
 
@@ -61,30 +68,39 @@ class LanguageModel(nn.Module):
         A state has a part for the current document, one for each visit to a layer, and one for any embedding component.
         With a `span`, attention slides: each token sees that many tokens, its own included, and documents are not cut.
         """
+        x, second, after = self.streams(tokens, state, span)
+        return merged(x, second), after
+
+    def streams(
+        self, tokens: Tensor, state: State | None, span: int | None = None, run: Run = _call
+    ) -> tuple[Tensor, Tensor | None, State]:
+        """The residual streams after the last layer, and the state. Training gives a `run` that compiles each part."""
+        architecture = self.architecture
         document, *before = state or [None] * (2 + len(self.visits))
-        embedding, embedding_state = self._embed(tokens, before[-1])
-        embedded, segments, document = self._in_documents(tokens, embedding, document, span)
-        values = {} if self.value_embedding is None else self.value_embedding(tokens)
-        x, second = embedded, None  # the residual streams
+        embedded, segments, values, opening = run(LanguageModel._read, self, tokens, document, before[-1], span)
+        document, embedding_state = opening or (None, None)
+        x, second = embedded, None
         after = [document]
         encoders = len(self.visits) // 2
         stack: list[Tensor] = []
         for visit, index in enumerate(self.visits):
-            if second is None and index == self.architecture.lanes_from:
+            layer = self.layers[index]
+            if second is None and index == architecture.lanes_from:
                 second = x
-            if visit >= encoders and stack:
-                x = self._skip(visit - encoders, x, stack.pop())
+            skip = self._skip(visit - encoders, stack.pop()) if visit >= encoders and stack else None
             shares = None if self.lanes is None or second is None else self.lanes.shares(index)
+            gain, side_by_side = architecture.gain(index), shares is not None
+            x, normalised, embedded = self.enter_layer(x, skip, embedded, layer.mix, gain, side_by_side)
             earlier_visits = [earlier for earlier in self.visits[:visit] if earlier == index]
-            which_mlp = len(earlier_visits) if self.architecture.untie_mlps else 0
-            inputs = x, second, embedded, segments, before[visit], shares, values.get(index), which_mlp
-            x, second, layer_state = call_rounded(self.layers[index], self.architecture.ternary, inputs)
+            which_mlp = len(earlier_visits) if architecture.untie_mlps else 0
+            inputs = x, normalised, second, segments, before[visit], shares, values.get(index), which_mlp
+            x, second, layer_state = run(call_rounded, layer, architecture.ternary, inputs)
             after.append(layer_state)
             if visit < encoders:
                 stack.append(x)
         if self.embedding is not None:
             after.append(embedding_state)
-        return rms_norm(x if second is None else (x + second) / 2), tuple(after)
+        return x, second, tuple(after)
 
     def raw_logits(self, hidden: Tensor) -> Tensor:
         return self.unembed(hidden, self._head)
@@ -146,6 +162,12 @@ class LanguageModel(nn.Module):
             self._cut = self.embed.weight.new_zeros(1, dtype=torch.int64)
         self._cut.fill_(length)
 
+    def share_graphs(self) -> None:
+        """Let layers of one kind share a compiled graph, in which a Python number would be a constant."""
+        if self.architecture.depth_scale:
+            for index, layer in enumerate(self.layers):
+                layer.gain = self.embed.weight.new_tensor(self.architecture.gain(index), dtype=torch.float32)
+
     def sampling_state(self, batch: int, length: int) -> State:
         """A state before the first token, whose shapes stay as they are for `length` single steps."""
         nothing = self.embed.weight.new_zeros(batch, 1, self.architecture.width)
@@ -197,6 +219,15 @@ class LanguageModel(nn.Module):
         assert width
         return ValueEmbedding(vocab_size, self.architecture.value_rank, width, layers)
 
+    def _read(
+        self, tokens: Tensor, document: DocumentState | None, embedding_state: LayerState, span: int | None
+    ) -> tuple[Tensor, Segments | None, dict[int, Tensor], State]:
+        """All that comes before the first layer."""
+        embedding, embedding_state = self._embed(tokens, embedding_state)
+        embedded, segments, document = self._in_documents(tokens, embedding, document, span)
+        values = {} if self.value_embedding is None else self.value_embedding(tokens)
+        return embedded, segments, values, (document, embedding_state)
+
     def _embed(self, tokens: Tensor, state: LayerState) -> tuple[Tensor, LayerState]:
         embedding = self.embed(tokens)
         if self.widen is not None:
@@ -224,11 +255,11 @@ class LanguageModel(nn.Module):
         smeared = self.smear(embedding, is_bos, state) if self.smear else embedding
         return rms_norm(smeared), segments, DocumentState(embedding[:, -1:], positions[:, -1:] + 1)
 
-    def _skip(self, row: int, x: Tensor, encoded: Tensor) -> Tensor:
+    def _skip(self, row: int, encoded: Tensor) -> Skip | None:
         if self.architecture.skips is not None and row >= self.architecture.skips:
-            return x
+            return None
         gate = None if self.skip_gates is None else self.skip_gates[row]
-        return self.add_skip(x, encoded, self.skip_weights[row], gate)
+        return Skip(encoded, self.skip_weights[row], gate)
 
     def _initialise(self) -> None:
         """A plain `nn.Linear` stays as its author left it, and so does a table that is no longer PyTorch's N(0, 1)."""
@@ -253,6 +284,12 @@ class LanguageModel(nn.Module):
         for module in self.modules():
             if isinstance(module, Part) and not (observable and isinstance(module, MLP)):
                 names |= module.select_kernels(runtime)
+        names["residual"], self.enter_layer = load_residual(runtime.torch_device)
         names["loss"], self.loss = load_loss(runtime.torch_device)
         self.flash = names.get("attention", "").startswith("flash")
         return names
+
+
+def merged(x: Tensor, second: Tensor | None) -> Tensor:
+    """The head's input."""
+    return rms_norm(x if second is None else (x + second) / 2)

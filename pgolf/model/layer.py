@@ -16,8 +16,8 @@ class Layer(nn.Module):
         super().__init__()
         width, letter = architecture.width, architecture.layers[index]
         self.sub_norm = architecture.sub_norm
-        self.gain = (index + 1) ** -0.5 if architecture.depth_scale else 1.0
-        self.mix = nn.Parameter(torch.stack([torch.ones(width), torch.zeros(width)]))
+        self.gain: Any = architecture.gain(index)  # a tensor, where layers share a compiled graph
+        self.mix = nn.Parameter(torch.stack([torch.ones(width), torch.zeros(width)]))  # for `enter_layer`
         self.mixer = built(nn.Module, architecture.mixers[letter], width)
         if not hasattr(self.mixer, "out"):
             self.mixer.out = nn.Identity()
@@ -38,39 +38,35 @@ class Layer(nn.Module):
     def forward(
         self,
         x: Tensor,
+        normalised: Tensor,
         second: Tensor | None,
-        embedded: Tensor,
         segments: Segments | None,
         state: LayerState,
         shares: Tensor | None,
         values: Tensor | None = None,
         which_mlp: int = 0,
     ) -> tuple[Tensor, Tensor | None, LayerState]:
-        """Both residual streams after this layer, and the mixer's state. A `second` stream comes with its `shares`."""
-        mixer_input, mixed, state = self.attend(x, embedded, segments, state, values)
-        if second is None or shares is None:
-            x = mixer_input + mixed
-            return x + self.feed(x, which_mlp), None, state
-        fed = self.feed(second, which_mlp)
-        keep, of_mixer, of_mlp = shares
-        x = keep[0] * x + of_mixer[0] * mixed + of_mlp[0] * fed
-        return x, keep[1] * second + of_mixer[1] * mixed + of_mlp[1] * fed, state
+        """Both residual streams after this layer, and the mixer's state.
 
-    def attend(
-        self, x: Tensor, embedded: Tensor, segments: Segments | None, state: LayerState, values: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, LayerState]:
-        """`x` with its share of the embedding, what the mixer adds to that, and the mixer's state."""
-        keep, inject = self.mix.to(x.dtype)
-        x = torch.addcmul(keep * x, inject, embedded)
+        `x` and `normalised` are from `enter_layer`. A `second` stream comes with its `shares`.
+        """
         more = () if values is None else (values,)
-        y, state = self.mixer(rms_norm(x, self.gain), segments, state, *more)
+        y, state = self.mixer(normalised, segments, state, *more)
         if self.sub_norm:
             y = rms_norm(y)
-        return x, scaled_output(self.mixer.out, y, self.mixer_scale), state
-
-    def feed(self, x: Tensor, which_mlp: int = 0) -> Tensor:
-        """What the MLP adds."""
+        mixed = scaled_output(self.mixer.out, y, self.mixer_scale)
         mlp = self.repeats[which_mlp - 1].mlp if which_mlp else self.mlp
+        if second is not None and shares is not None:
+            fed = self._feed(mlp, second)
+            keep, of_mixer, of_mlp = shares
+            x = keep[0] * x + of_mixer[0] * mixed + of_mlp[0] * fed
+            return x, keep[1] * second + of_mixer[1] * mixed + of_mlp[1] * fed, state
+        if fused_residual := getattr(mlp, "fused_residual", None):
+            return fused_residual(x, mixed, self.gain, self.mlp_scale), None, state
+        x = x + mixed
+        return x + self._feed(mlp, x), None, state
+
+    def _feed(self, mlp: nn.Module, x: Tensor) -> Tensor:
         return scaled_output(mlp, rms_norm(x, self.gain), self.mlp_scale)
 
 
@@ -85,11 +81,3 @@ class ResidualStreams(nn.Module):
     def shares(self, layer: int) -> Tensor:
         """What each stream takes of itself, of the mixer and of the MLP: (3, streams)."""
         return torch.cat([self.keep[layer][None], self.post[layer]])
-
-
-def add_skip(x: Tensor, encoded: Tensor, weight: Tensor, gate: Tensor | None) -> Tensor:
-    """A U-Net skip: `encoded` is an earlier layer's output."""
-    if gate is None:
-        return torch.addcmul(x, weight.to(x.dtype), encoded)
-    gate = gate.sigmoid()
-    return torch.addcmul(gate.to(x.dtype) * x, ((1 - gate) * weight).to(x.dtype), encoded)

@@ -59,6 +59,8 @@ class MLP(Part):
     """
 
     folds_scale = False  # if so it is called as `forward(x, scale)`, and multiplies its output by `scale` (width,)
+    # A kernel of (x, y, gain, scale) for x + y + forward(rms_norm(x + y, gain), scale), which bypasses hooks.
+    fused_residual: Callable[..., Tensor] | None = None
 
 
 class Embedding(Stateful):

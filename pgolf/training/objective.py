@@ -8,6 +8,8 @@ from torch import nn
 from pgolf.model.architecture import Architecture
 from pgolf.settings import Settings
 
+OBJECTIVE = "objective"  # a part of the model while it trains, so that its weights are treated like any other
+
 
 @dataclass(frozen=True)
 class Objective(Settings, ABC):

@@ -15,13 +15,11 @@ from pgolf.model.working_copy import WorkingCopy
 from pgolf.system import ranks
 from pgolf.system.runtime import Runtime
 from pgolf.training.averaging import EMA, Average
-from pgolf.training.objective import Objective
+from pgolf.training.loss import Loss, compiled_loss, compiling, plain_loss
+from pgolf.training.objective import OBJECTIVE, Objective
 from pgolf.training.optimizers import MuonAdam
 from pgolf.training.plugins import trying
 from pgolf.training.schedule import Schedule
-
-_OBJECTIVE = "objective"  # a part of the model while it trains, so that its weights are treated like any other
-_MOST_GRAPHS = 128  # one for each stage and shape of micro-batch. PyTorch's own limit is 8
 
 
 class Stepper:
@@ -36,16 +34,13 @@ class Stepper:
         self._micro_rows = schedule.micro_batch_tokens // schedule.window
         self.stage, self._progress = schedule.stage(0), 0.0
         if schedule.objective:
-            model.add_module(_OBJECTIVE, _built(schedule.objective, model))
+            model.add_module(OBJECTIVE, _built(schedule.objective, model))
         self.weights, self._roles = WorkingCopy(model, runtime), model.roles()
         if schedule.objective:
             self._try_objective()
-        self.loss = _loss
+        self.loss: Loss = compiled_loss(self.weights.model) if runtime.compiled else plain_loss
         self._passes = 0
         self._pass_ends: deque[torch.cuda.Event] = deque(maxlen=4)  # the host is at most two steps ahead
-        if runtime.compiled:
-            torch.compiler.reset()  # the earlier arms of a sweep would use up the limit on recompilations
-            self.loss = torch.compile(_loss, fullgraph=True, dynamic=False)
         self._start_optimizing()
 
     def __call__(self, index: int, lr_scale: float, batch: Tensor, boost: float = 1.0) -> Tensor:
@@ -99,7 +94,7 @@ class Stepper:
         """Compile and load every kernel of every stage, on random tokens, and undo the effects."""
         model, window = self.weights.master, self.schedule.window
         initial = copy.deepcopy(model.state_dict())
-        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+        with compiling():
             for start, _ in self.schedule.stages():
                 self.enter(start)
                 shape = len(ranks.share(self.stage.batch_tokens // window)), window + 1
@@ -157,7 +152,7 @@ class Stepper:
 
     def _try_objective(self) -> None:
         model = self.weights.model
-        objective = model.get_submodule(_OBJECTIVE)
+        objective = model.get_submodule(OBJECTIVE)
         inputs = torch.zeros(1, min(self.schedule.window, 256), dtype=torch.int64, device=self.runtime.torch_device)
         hidden, _ = model(inputs)
         with trying(type(objective), "forward"):
@@ -167,7 +162,7 @@ class Stepper:
 
     def _without_objective(self, model: LanguageModel) -> LanguageModel:
         if self.schedule.objective:
-            delattr(model, _OBJECTIVE)
+            delattr(model, OBJECTIVE)
         return model
 
     def _before(self, index: int, rows: int) -> State | None:
@@ -204,7 +199,7 @@ class Stepper:
         self.average = Average(model.parameters(), averaging) if averaging else None
 
     def _rounded(self, name: str, weight: Tensor) -> Tensor:
-        if name.partition(".")[0] == _OBJECTIVE:  # which is never packed
+        if name.partition(".")[0] == OBJECTIVE:  # which is never packed
             return weight
         bits = (
             self.schedule.qat_embedding_bits if self._roles[f"{name}.weight"] == "embedding" else self.schedule.qat_bits
@@ -218,14 +213,6 @@ def _built(objective: Objective, model: LanguageModel) -> nn.Module:
         module = objective.build(model.architecture)
         require(isinstance(module, nn.Module), f"must return an nn.Module, not {type(module).__name__}")
     return module
-
-
-def _loss(model: LanguageModel, inputs: Tensor, targets: Tensor, state: State | None) -> tuple[Tensor, State | None]:
-    hidden, after = model(inputs, state)
-    carried = None if state is None else map_state(lambda part: part.detach().contiguous(), model.recent(after, 0))
-    if hasattr(model, _OBJECTIVE):
-        return getattr(model, _OBJECTIVE)(model, hidden, inputs, targets), carried
-    return model.nats(hidden, targets).sum(), carried
 
 
 def _tensors(state: State | None) -> list[Tensor]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from pgolf.model.attention import AttentionMixer
 from pgolf.model.documents import Segments
 from pgolf.model.language_model import LanguageModel
-from pgolf.model.layer import Layer, add_skip
+from pgolf.model.layer import Layer
 from pgolf.model.parts import State, is_shipped
 from pgolf.ttt.adapters import Adapters, Beside, Group, run_layer
 from pgolf.ttt.replay import Forward, as_graphs
@@ -56,11 +56,8 @@ class CompiledLayers:
         self.largest, self.span = _not_too_small(*largest), largest[1]
         self.passes: dict[Shape, tuple[Tensor, Forward]] = {}
         self.pool, self.started = torch.cuda.graph_pool_handle() if recorded else None, False
-        compiled = partial(torch.compile, fullgraph=True, dynamic=False)
-        for layer in model.layers:
-            layer.gain = model.embed.weight.new_tensor(layer.gain, dtype=torch.float32)  # a number would be compiled in
-        adapters.run_layer = partial(_layer_of_any_size, compiled(_stateless_layer))
-        model.add_skip = partial(_skip_of_any_size, compiled(add_skip))
+        model.share_graphs()
+        adapters.run_layer = partial(_layer_of_any_size, torch.compile(_stateless_layer, fullgraph=True, dynamic=False))
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """The head's input. It holds until the next call."""
@@ -135,8 +132,8 @@ def _layer_of_any_size(
     groups: tuple[Group, ...],
     flat: Tensor,
     x: Tensor,
+    normalised: Tensor,
     second: Tensor | None,
-    embedded: Tensor,
     segments: Segments,
     state: None,
     shares: Tensor | None,
@@ -144,17 +141,11 @@ def _layer_of_any_size(
     which_mlp: int,
 ) -> tuple:
     if not x.requires_grad:  # in the first layer, which would otherwise need a graph of its own
-        x = x.detach().requires_grad_()
+        x, normalised = x.detach().requires_grad_(), normalised.detach().requires_grad_()
     torch._dynamo.maybe_mark_dynamic(flat, 0)
-    _let_vary(x, second, embedded, segments.reach, values)
+    _let_vary(x, normalised, second, segments.reach, values)
     with torch._dynamo.config.patch(recompile_limit=_GRAPHS):
-        return compiled(layer, beside, groups, flat, x, second, embedded, segments, state, shares, values, which_mlp)
-
-
-def _skip_of_any_size(compiled: Callable[..., Tensor], x: Tensor, encoded: Tensor, *rest: Tensor | None) -> Tensor:
-    _let_vary(x, encoded)
-    with torch._dynamo.config.patch(recompile_limit=_GRAPHS):
-        return compiled(x, encoded, *rest)
+        return compiled(layer, beside, groups, flat, x, normalised, second, segments, state, shares, values, which_mlp)
 
 
 def _let_vary(*tensors: Tensor | None) -> None:

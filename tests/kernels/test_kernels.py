@@ -18,6 +18,8 @@ from pgolf.kernels.loss import plain_loss
 from pgolf.kernels.loss.fused import fused_loss
 from pgolf.kernels.mlp import plain_mlp, plain_residual_mlp
 from pgolf.kernels.mlp.fused import fused_mlp, fused_residual_mlp
+from pgolf.kernels.residual import Skip, enter_layer
+from pgolf.kernels.residual.fused import fused_enter_layer
 from pgolf.kernels.rmsprop import rmsprop
 from pgolf.kernels.rmsprop.fused import fused_rmsprop
 from pgolf.kernels.trellis import best_path
@@ -166,6 +168,42 @@ def test_attention_is_flash_only_on_request(monkeypatch):
         chosen("flash")
     monkeypatch.setattr(flash, "activate_flash_attention_impl", (activated := []).append)
     assert [chosen("auto"), chosen("flash"), activated] == ["triton", "flash3", ["FA3"]]
+
+
+def two_entries(enter, skip, mixer_only):
+    """The second gets the embedding from the first, as layers do."""
+
+    def run(x, encoded, embedded, vectors):
+        mix, weight, gate = vectors.to(torch.promote_types(vectors.dtype, torch.float32)).split([2, 1, 1])
+        skips = {"none": None, "plain": Skip(encoded, weight[0], None), "gated": Skip(encoded, weight[0], gate[0])}
+        x, first, embedded = enter(x + encoded, skips[skip], embedded, mix, 0.6, mixer_only)
+        x, second, _ = enter(x, None, embedded, mix.flip(0), 1.0, mixer_only)
+        return torch.stack([x, first, second])
+
+    return run
+
+
+@runs_kernels
+@pytest.mark.parametrize(
+    ("rows", "width", "skip", "mixer_only"),
+    [(1, 32, "none", False), (19, 512, "gated", False), (37, 80, "plain", False), (9, 640, "gated", True)],
+)
+def test_fused_layer_entry_matches_the_plain_one(rows, width, skip, mixer_only):
+    tensors = *torch.randn(3, 2, rows, width), torch.randn(4, width)
+    fused, plain = (two_entries(enter, skip, mixer_only) for enter in (fused_enter_layer, enter_layer))
+    assert errors(fused, plain, tensors, torch.float32).max() < 1e-5
+    assert errors(fused, plain, tensors, HALF).max() < 2 * torch.finfo(HALF).eps
+
+
+@runs_kernels
+def test_fused_layer_entry_leaves_a_frozen_embedding_without_a_gradient():
+    x, embedded = torch.randn(2, 1, 5, 32, device=DEVICE)
+    mix, gradients = torch.randn(2, 32, device=DEVICE), []
+    for enter in (fused_enter_layer, enter_layer):
+        stream, normalised, handed_on = enter(x.requires_grad_(), None, embedded, mix, 0.5, False)
+        assert not handed_on.requires_grad
+        gradients.append(torch.autograd.grad((stream * normalised).sum(), x))
+    torch.testing.assert_close(*gradients)
 
 
 @runs_kernels

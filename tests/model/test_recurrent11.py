@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from tiny import CPU, LOOPED, TINY, VOCABULARY, command, configured, random_model, stream_of
+from torch._dynamo.testing import CompileCounter
 
 from pgolf.errors import UserError
 from pgolf.formats.checkpoint import fill, outline
@@ -129,22 +131,20 @@ def test_a_layer_visited_several_times_pools_its_statistics():
 
 
 @pytest.mark.slow
-def test_the_loop_turns_on_mid_run_with_no_new_graph(tmp_path, monkeypatch):
-    graphs, used = [], []
+def test_layers_share_graphs_and_so_do_the_loop_and_later_runs(tmp_path, monkeypatch):
+    counter, tokens = CompileCounter(), stream_of(documents_of(*[37] * 99)[0], tmp_path)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
 
-    def backend(graph, inputs):
-        graphs.append(len(used))
-        number = len(graphs)
-        return lambda *inputs: (used.append(number), graph(*inputs))[1]
+    def losses(compile, *overrides):
+        config, curve = configured(*TINY, *LOOPED, "optim=recurrent11", "train.log_every=1", *overrides), []
+        train(random_model(*LOOPED), tokens, config.train, config.optim, replace(CPU, compile=compile), curve.append)
+        return [point["loss"] for point in curve]
 
-    compile = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
-    looped = *LOOPED, "model.layers=AA", "model.loop=[0,0]", "model.loop_passes=2", "model.lanes_from=1"
-    config = configured(*TINY, *looped, "optim=recurrent11", "train.steps=6", "train.loop_from=0.5")
-    tokens = stream_of(documents_of(*[37] * 99)[0], tmp_path)
-    train(random_model(*looped), tokens, config.train, config.optim, replace(CPU, compile=True), print)
-    assert graphs == [0, 2]  # both are compiled in the warm-up, which takes two steps with each
-    assert used == [1, 1, 2, 2, 1, 1, 1, 2, 2, 2]
+    first = "train.steps=6", "train.loop_from=0.5"
+    assert losses(True, *first) == pytest.approx(losses(False, *first), abs=1e-3)
+    assert counter.frame_count == 4  # the embedding, a layer with one stream and one with two, and the head
+    losses(True, "train.steps=2", "optim.matrix_lr=0.1", "seed=5")
+    assert counter.frame_count == 4
 
 
 def test_the_rate_has_a_floor():

@@ -145,7 +145,7 @@ def test_compiled_training_matches_eager_through_qat_with_no_new_graph(tmp_path,
         return [point["loss"] for point in curve]
 
     compiled, eager, unrounded = losses(True, 0.6), losses(False, 0.6), losses(False, 0)
-    assert at_warm_up == [counter.frame_count] == [1]
+    assert at_warm_up == [counter.frame_count] == [4]  # the embedding, each kind of layer, and the head
     assert compiled == pytest.approx(eager, abs=1e-3)
     assert eager[:3] == unrounded[:3]
     assert abs(eager[3] - unrounded[3]) > 5e-3

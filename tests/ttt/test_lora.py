@@ -101,7 +101,7 @@ def test_one_document_follows_the_specification():
         x = layer.mix.sum(0) * model._in_documents(tokens[:, :end], model.embed(tokens[:, :end]), None, None)[0]
         y = torch.func.functional_call(layer.mixer, merged, (norm(x), None, None))[0]
         x = x + layer.mixer_scale * (layer.mixer.out(y) + norm(x) @ change["mixer.out"].T)
-        x = x + layer.feed(x) + layer.mlp_scale * (norm(x) @ change["mlp"].T)
+        x = x + layer.mlp_scale * (layer.mlp(norm(x)) + norm(x) @ change["mlp"].T)
         logits = 30 * torch.tanh(norm(x) @ (model.embed.weight + change["head"]).T / 30)
         nats = torch.nn.functional.cross_entropy(logits[0], tokens[0, 1 : end + 1], reduction="none")
         expected.append(nats[8 * len(expected) :])

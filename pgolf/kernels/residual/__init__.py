@@ -1,0 +1,46 @@
+"""The residual stream between two layers: a U-Net skip, a share of the embedding, and the norm that the mixer reads."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pgolf.kernels.norm import rms_norm
+
+
+class Skip(NamedTuple):
+    encoded: Tensor  # an earlier layer's output
+    weight: Tensor  # (width,)
+    gate: Tensor | None  # (width,), before its sigmoid
+
+
+def enter_layer(
+    x: Tensor, skip: Skip | None, embedded: Tensor, mix: Tensor, gain: float, mixer_only: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The stream, the mixer's normalised input, and `embedded` for the next layer.
+
+    `mix` is (2, width): what is kept of the stream, and what is taken of `embedded`. With `mixer_only` the stream goes
+    on unmixed. Handing `embedded` on lets a back end sum its gradient over the layers as it goes.
+    """
+    if skip is not None:
+        x = _add_skip(x, *skip)
+    keep, inject = mix.to(x.dtype)
+    mixed = torch.addcmul(keep * x, inject, embedded)
+    return x if mixer_only else mixed, rms_norm(mixed, gain), embedded
+
+
+def _add_skip(x: Tensor, encoded: Tensor, weight: Tensor, gate: Tensor | None) -> Tensor:
+    if gate is None:
+        return torch.addcmul(x, weight.to(x.dtype), encoded)
+    gate = gate.sigmoid()
+    return torch.addcmul(gate.to(x.dtype) * x, ((1 - gate) * weight).to(x.dtype), encoded)
+
+
+def load_residual(device: torch.device) -> tuple[str, Callable[..., tuple[Tensor, Tensor, Tensor]]]:
+    if device.type == "cuda" and find_spec("triton"):
+        from pgolf.kernels.residual.fused import fused_enter_layer
+
+        return "triton", fused_enter_layer
+    return "plain", enter_layer
