@@ -1,8 +1,5 @@
 """train_gpt.py: a run's config, and the code that it needs."""
 
-import base64
-import bz2
-import json
 import os
 import re
 import subprocess
@@ -10,8 +7,9 @@ import sys
 import tempfile
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import pyppmd
 import yaml
 
 from pgolf.errors import require
@@ -26,7 +24,12 @@ SCRIPT = "train_gpt.py"
 # Real files, because Triton reads its kernels' source. Each rank has its own, so none waits for or spoils another's.
 _TEMPLATE = '''\
 # Trains, quantizes and scores. To read the code: python -c "import train_gpt; train_gpt.unpack('source')"
-import base64, bz2, json, pathlib, sys, tempfile
+import pathlib, sys, tempfile
+
+try:
+    import pyppmd
+except ModuleNotFoundError as error:
+    sys.exit(f"Error: {{error}}; run pip install -r requirements.txt")
 
 CONFIG = """
 {config}"""
@@ -34,7 +37,11 @@ CODE = "{code}"
 
 
 def unpack(folder):
-    for name, text in json.loads(bz2.decompress(base64.b85decode(CODE))).items():
+    digits = [ord(c) - 33 - (c > '"') - (c > "[") for c in CODE]
+    numbers = (sum(d * 92**i for i, d in enumerate(digits[at : at + 27])) for at in range(0, len(CODE), 27))
+    packed = b"".join(n.to_bytes(22, "little") for n in numbers)
+    parts = pyppmd.decompress_str(packed, max_order=16, mem_size=2**26).split("\\0")
+    for name, text in zip(parts[::2], parts[1::2]):
         path = pathlib.Path(folder, name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(text.encode())
@@ -48,6 +55,7 @@ if __name__ == "__main__":
 
         main(CONFIG, pathlib.Path(__file__).absolute())
 '''
+_DIGITS = [chr(number) for number in range(33, 127) if chr(number) not in '"\\']  # visible, and never escaped
 _ENTRY = "pgolf.submission.entry.main"
 _PLACE = {"nproc": 1, "logger": None}  # not the first machine's
 
@@ -76,11 +84,16 @@ def build_script(config: Config, registry: Registry) -> Script:
         unused.append("pgolf.kernels.scan.fused.ops")
     code = needed_code([_ENTRY, *targets_in(settings), *stored.values()], without=unused)
     files = code.files | {f"conf/{name}": yaml.safe_dump({"_target_": target}) for name, target in stored.items()}
-    packed = bz2.compress(json.dumps(files).encode())  # 4% smaller than LZMA makes this code
+    libraries = code.libraries | {"pyppmd"} | ({"mamba_ssm"} if upstream else set())
+    return Script(script_content(settings, files), _requirements(libraries))
+
+
+def script_content(settings: dict[str, Any], files: dict[str, str]) -> bytes:
     text = yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=120)
     quoted = text.replace("\\", "\\\\").replace('"', '\\"')
-    content = _TEMPLATE.format(config=quoted, code=base64.b85encode(packed).decode())
-    return Script(content.encode(), _requirements(code.libraries | ({"mamba_ssm"} if upstream else set())))
+    joined = "".join(f"{name}\0{source}\0" for name, source in files.items())  # Python source cannot hold a NUL
+    packed = pyppmd.compress(joined, max_order=16, mem_size=2**26)  # 14% smaller than bzip2 makes this code
+    return _TEMPLATE.format(config=quoted, code=_in_base_92(packed)).encode()
 
 
 def check_alone(script: Script) -> None:
@@ -94,6 +107,12 @@ def check_alone(script: Script) -> None:
     cause = done.stderr.rpartition("Error: ")[2].strip()
     failure = f"{SCRIPT} does not start on its own, with only the modules that import statements name: {cause}"
     require(done.returncode == 0, failure)
+
+
+def _in_base_92(content: bytes) -> str:
+    """27 digits for every 22 bytes, which is 2% shorter than base 85. The last number is padded with zeros."""
+    numbers = (int.from_bytes(content[start : start + 22], "little") for start in range(0, len(content), 22))
+    return "".join(_DIGITS[number // 92**place % 92] for number in numbers for place in range(27))
 
 
 def _requirements(libraries: set[str]) -> list[str]:

@@ -2,6 +2,7 @@ import ast
 import functools
 import json
 import os
+import random
 import re
 import shutil
 import socket
@@ -33,7 +34,7 @@ from pgolf.submission.clocks import Clocks
 from pgolf.submission.code import needed_code
 from pgolf.submission.components import Registry
 from pgolf.submission.minify import unparse
-from pgolf.submission.script import Script, build_script, check_alone
+from pgolf.submission.script import Script, build_script, check_alone, script_content
 from pgolf.submission.variables import with_variables
 
 pytestmark = pytest.mark.slow
@@ -275,7 +276,7 @@ def test_the_record_has_the_seeds_figures(seeds, record):
     assert all(f"{figure:.5f}" in readme for figure in (*scores, statistics.mean(scores), statistics.stdev(scores)))
     assert all(f"{code + result['artifact_bytes']:,} with the code" in readme for result in results)
     required = {line.partition("==")[0].lower() for line in (record / "requirements.txt").read_text().split()}
-    assert {"torch", "pydantic", "sentencepiece"} <= required
+    assert {"torch", "pydantic", "pyppmd", "sentencepiece"} <= required
     assert required.isdisjoint({"pgolf", "wandb", "matplotlib", "scipy", "hydra-core", "omegaconf"})
 
 
@@ -383,6 +384,23 @@ def test_a_script_that_needs_the_users_own_path_is_refused(tmp_path, monkeypatch
 def test_f_strings_are_packed_as_they_were_written():
     source = """x = "é", f"{'é'}" 'a'\ny = (f"{x!r}"\n  f'{"b"}')\n"""
     assert unparse(ast.parse(source).body, source) == """x = ('é', f"{'é'}" 'a')\ny = (f"{x!r}"\n  f'{"b"}')\n"""
+
+
+def test_any_files_come_back_from_a_script_of_plain_text(tmp_path):
+    draw = random.Random(0)
+    for length in [*range(50), 100_000]:  # the short ones end at every place in the last number
+        files = {"a/__init__.py": "", "é.py": "".join(draw.choices("ab \\\"'\r\n\té€", k=length))}
+        content = script_content({}, files)
+        assert re.fullmatch(rb"[ -~\n]*", content)
+        unpacked(content.replace(b"\n", b"\r\n"), tmp_path)  # as git checks it out on Windows
+        assert {name: (tmp_path / name).read_bytes().decode() for name in files} == files
+
+
+def test_a_script_without_its_decompressor_names_the_requirements(tmp_path, monkeypatch):
+    content = script_content({}, {})
+    monkeypatch.setitem(sys.modules, "pyppmd", None)
+    with pytest.raises(SystemExit, match=r"pyppmd.*pip install -r requirements\.txt"):
+        unpacked(content, tmp_path)
 
 
 def test_only_what_is_reached_is_packed():
