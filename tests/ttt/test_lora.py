@@ -259,7 +259,7 @@ def test_the_context_may_exceed_the_training_segment(lora):
 
 
 @pytest.mark.slow
-def test_compiled_layers_match_eager_ones_in_four_graphs_for_all_shapes(monkeypatch):
+def test_compiled_layers_match_eager_ones_in_two_graphs_for_all_shapes(monkeypatch):
     counter = CompileCounterWithBackend("eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
     model, text, lora = random_model(*LOOPED), text_of([*LENGTHS, 1, 70]), replace(LORA, documents=3)
@@ -268,7 +268,7 @@ def test_compiled_layers_match_eager_ones_in_four_graphs_for_all_shapes(monkeypa
         torch.testing.assert_close(
             Scorer(model, text, context, lora, replace(CPU, compile=True)).run(), eager, atol=2e-3, rtol=0
         )
-    assert counter.frame_count == 4  # layers on one residual stream and on two, the innermost skip and the others
+    assert counter.frame_count == 2  # layers on one residual stream and on two
 
 
 @pytest.mark.gpu
