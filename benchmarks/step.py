@@ -21,11 +21,12 @@ from pgolf.training.stepper import Stepper
 # The first kind with a word in a kernel's name takes it.
 KINDS = {
     "compiled elementwise": ("triton_poi", "triton_red", "triton_per"),
+    "residual stream": ("enter_layer", "add_norm"),
     "attention": ("segment_attention", "sdpa", "flash", "fmha", "cudnn"),
     "MLP products with activation": ("product_kernel",),
     "other products": ("nvjet", "gemm", "cutlass", "splitK"),
     "loss": ("loss_kernel",),
-    "eager elementwise and copies": ("at::", "Memcpy", "Memset"),
+    "eager elementwise and copies": ("at::", "Memcpy", "Memset", "nesterov"),
     "scan": ("",),
 }
 

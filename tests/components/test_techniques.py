@@ -1,13 +1,23 @@
 import re
 
 import pytest
-from tiny import TINY, command, configured, result_of
+import torch
+from tiny import CPU, LOOPED, TINY, command, configured, result_of, stream_of
 
 from pgolf.formats.checkpoint import outline
 from pgolf.formats.registry import ROOT
+from pgolf.model.language_model import LanguageModel
+from pgolf.system.runtime import Runtime
+from pgolf.training.loop import train
+from pgolf.training.stepper import Stepper
 
 pytestmark = pytest.mark.slow
 TECHNIQUES = {file.stem for file in ROOT.glob("conf/technique/*.yaml")}
+GROUPS = [
+    "bigram_hash,value_embeddings,swiglu,untied_mlps,normuon,shuffled_loader",
+    "short_window,swa,cautious_decay,decay_schedule,length_schedule",
+    "factorised_embedding,ternary,coprime_loader,batch_ramp",
+]
 
 
 def test_every_arm_trains_packs_and_has_a_score_and_a_name_of_its_own(corpus, tmp_path, capsys):
@@ -23,6 +33,34 @@ def test_every_arm_trains_packs_and_has_a_score_and_a_name_of_its_own(corpus, tm
     assert len({arm["stages"][0]["val_bpb"] for arm in arms.values()}) == len(arms)
     report = capsys.readouterr().out.rpartition("Scored on")[2]
     assert set(re.findall(r"technique=(\w+)", report)) == arms.keys()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("group", GROUPS)
+def test_techniques_train_on_a_gpu_as_on_a_cpu_and_compile_nothing_on_the_clock(group, tmp_path, monkeypatch):
+    sizes = "model.width=128", "model.segment=64", "train.window=256", "train.batch_tokens=1024", "train.steps=12"
+    config = configured(*TINY, *LOOPED, "optim=recurrent11", f"technique=[{group}]", *sizes, "train.log_every=1")
+    tokens, warm_up = stream_of(torch.arange(40_000) ** 2 % 97 + 1, tmp_path), Stepper.warm_up
+
+    def warm_up_for_good(stepper):
+        warm_up(stepper)
+        torch.compiler.set_stance("fail_on_recompile")
+
+    def losses(runtime):
+        torch.manual_seed(0)
+        curve = []
+        with torch.compiler.set_stance("default"):
+            train(LanguageModel(config.model), tokens, config.train, config.optim, runtime, curve.append)
+        return [point["loss"] for point in curve]
+
+    monkeypatch.setattr(Stepper, "warm_up", warm_up_for_good)
+    plain = losses(CPU)
+    assert plain[-1] < plain[0] - 1
+    assert losses(Runtime("cuda")) == pytest.approx(plain, abs=0.1)
+
+
+def test_every_technique_is_in_a_group():
+    assert set(",".join(GROUPS).split(",")) == TECHNIQUES - {"none", "loop", "loop_untied"}  # the model has a loop
 
 
 def test_techniques_go_together_and_fit_an_experiments_own_sizes():

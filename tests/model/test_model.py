@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from tiny import VOCABULARY, configured, random_model
+from tiny import LOOPED, VOCABULARY, configured, random_model
 
 from pgolf.formats.checkpoint import outline
 from pgolf.formats.published import from_published
@@ -13,6 +13,7 @@ from pgolf.kernels.attention import causal_attention
 from pgolf.kernels.norm import rms_norm
 from pgolf.model.sampling import draw, sample
 from pgolf.system.runtime import Runtime
+from pgolf.training.loss import compiled_loss, compiling, plain_loss
 
 
 def test_hybrid7_has_the_published_size():
@@ -95,6 +96,19 @@ def test_the_compiled_model_has_the_plain_ones_gradients_on_a_gpu(choice):
     for ours, (name, plain) in zip(fast.parameters(), model.named_parameters(), strict=True):
         if plain.numel():  # one layer has no skips to weigh
             assert (ours.grad.cpu() - plain.grad).norm() < 0.1 * plain.grad.norm(), name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("base", [[*LOOPED, "model.segment=100"], []], ids=["looped", "hybrid"])
+def test_the_compiled_parts_of_training_have_the_plain_gradients_on_a_gpu(base):
+    model, tokens = random_model(*base, "model.width=128"), torch.randint(VOCABULARY, (4, 257))
+    inputs, targets = tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+    fast = model.for_runtime(Runtime("cuda"))
+    with compiling():
+        compiled_loss(fast)(fast, inputs.cuda(), targets.cuda(), None)[0].backward()
+    plain_loss(model, inputs, targets, None)[0].backward()
+    for ours, (name, plain) in zip(fast.parameters(), model.named_parameters(), strict=True):
+        assert (ours.grad.cpu() - plain.grad).norm() < 0.15 * plain.grad.norm(), name
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
