@@ -1,5 +1,6 @@
 """The attention mixer: grouped heads, normalised queries and keys, rotary positions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,17 +12,18 @@ from pgolf.errors import require
 from pgolf.kernels.attention import (
     causal_attention,
     choose_attention,
-    load_segment_attention,
+    load_attention,
     masked_attention,
     segment_attention,
 )
 from pgolf.kernels.attention.flash import flash_attention
-from pgolf.kernels.norm import rms_norm
-from pgolf.kernels.rotary import rotate, rotation
+from pgolf.kernels.attention.projected import Heads, finished, prepared, split
 from pgolf.model.documents import GATE_CHANNELS, Segments, small_gate
 from pgolf.model.parts import Matrix, Mixer, MixerSettings, Size
 from pgolf.settings import Natural, Positive, added
 from pgolf.system.runtime import Runtime
+
+_ALIGNED_COLUMNS = 64  # so that each head of each token starts a cache line
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,10 @@ class AttentionMixer(Mixer):
         self.settings = settings
         self.head_size = width // settings.heads
         self.value_width = settings.kv_heads * self.head_size
+        rotary = settings.rope_channels or self.head_size, float(settings.rope_base)
+        self.heads = Heads(settings.kv_heads, self.head_size, *rotary, settings.value_silu, settings.exclude_self)
         self.segment_attention = segment_attention
+        self.projected_attention: Callable[..., Tensor] | None = None
         self.query = Matrix(width, width)
         self.key = Matrix(width, settings.kv_heads * self.head_size)
         self.value = Matrix(width, settings.kv_heads * self.head_size)
@@ -84,33 +89,37 @@ class AttentionMixer(Mixer):
     def forward(
         self, x: Tensor, segments: Segments | None, state: Cache | None, value_embeddings: Tensor | None = None
     ) -> tuple[Tensor, Cache]:
-        settings, length = self.settings, x.shape[1]
-        query, key, value = (m(x).unflatten(-1, (-1, self.head_size)) for m in (self.query, self.key, self.value))
-        if value_embeddings is not None:
-            value = value + value_embeddings.unflatten(-1, (-1, self.head_size))
-        if settings.value_silu:
-            value = F.silu(value)
-        positions = torch.arange(length, device=x.device)[None] + (0 if state is None else state.position)
-        table = rotation(positions, self.head_size, settings.rope_channels or self.head_size, float(settings.rope_base))
-        query = (rotate(rms_norm(query), table) * self.query_gain[:, None]).to(x.dtype)
-        key = rotate(rms_norm(key), table).to(x.dtype)
-
+        settings = self.settings
+        positions = torch.arange(x.shape[1], device=x.device)[None] + (0 if state is None else state.position)
+        following = (positions[:, -1:] + 1).expand(len(x), 1)
         if settings.window is not None:
             segments = _within(settings.window, segments, x)
+        fusable = state is None and value_embeddings is None and all(map(_is_bare, (self.query, self.key, self.value)))
+        if self.projected_attention and fusable and segments is not None and segments.bounds is None:
+            projected = F.linear(x, self._joined_weights())
+            y = self.projected_attention(projected, self.query_gain, segments.reach, segments.span, self.heads)
+            # The compiler removes what follows if the state is dropped. The copy lets a kept state free `projected`.
+            query, key, value, _ = split(projected, self.query_gain, self.heads)
+            _, key, value = prepared(query, key, value.contiguous(), self.query_gain, positions, self.heads)
+            return y, KVCache(key, value, following)
+
+        query, key, value = self.query(x), self.key(x), self.value(x)
+        if value_embeddings is not None:
+            value = value + value_embeddings
+        query, key, value = prepared(query, key, value, self.query_gain, positions, self.heads)
         if segments is not None and state is not None:  # a state may have more room than there have been tokens
             segments = segments._replace(reach=segments.reach.minimum(positions))
-        y, keys, values = self._attend(
-            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), segments, state
-        )
-        y = y.transpose(1, 2)
-        if settings.exclude_self:
-            grouped = y.unflatten(2, (settings.kv_heads, -1))
-            own = F.normalize(value.float(), dim=-1)[:, :, :, None]
-            y = (grouped - (grouped * own).sum(-1, keepdim=True) * own).flatten(2, 3).to(x.dtype)
-        if self.gate is not None and settings.gate_scale:
-            y = y * small_gate(x, settings.gate_scale * self.gate)[..., None]
+        y, keys, values = self._attend(query, key, value, segments, state)
+        gates = None if self.gate is None else small_gate(x, settings.gate_scale * self.gate)
         kind = KVCache if state is None else type(state)
-        return y.flatten(2), kind(keys, values, (positions[:, -1:] + 1).expand(len(x), 1))
+        return finished(y, value, gates, self.heads), kind(keys, values, following)
+
+    def _joined_weights(self) -> Tensor:
+        weights: list[Tensor] = [self.query.weight, self.key.weight, self.value.weight]
+        if self.gate is not None:
+            padding = 0, self.query.in_features - GATE_CHANNELS, 0, -len(self.gate) % _ALIGNED_COLUMNS
+            weights.append(F.pad(self.settings.gate_scale * self.gate, padding).to(self.query.weight.dtype))
+        return torch.cat(weights)
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, segments: Segments | None, state: Cache | None
@@ -133,7 +142,7 @@ class AttentionMixer(Mixer):
 
     def select_kernels(self, runtime: Runtime) -> dict[str, str]:
         chosen = choose_attention(runtime.attention, self.head_size, runtime.dtype, runtime.torch_device)
-        self.segment_attention = load_segment_attention(chosen)
+        self.segment_attention, self.projected_attention = load_attention(chosen)
         return {"attention": chosen}
 
     def sampling_state(self, batch: int, length: int) -> StaticKVCache:
@@ -142,6 +151,11 @@ class AttentionMixer(Mixer):
 
     def recent(self, state: Cache, tokens: int) -> KVCache | None:
         return KVCache(state.keys[:, :, -tokens:], state.values[:, :, -tokens:], state.position) if tokens else None
+
+
+def _is_bare(matrix: nn.Module) -> bool:
+    """Whether its weight can stand in for calling it. LoRA and calibration attach by hooks."""
+    return type(matrix) is Matrix and not matrix._forward_hooks and not matrix._forward_pre_hooks
 
 
 def _within(window: int, segments: Segments | None, x: Tensor) -> Segments:

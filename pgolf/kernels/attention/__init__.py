@@ -67,10 +67,13 @@ def choose_attention(name: str, head_size: int, dtype: torch.dtype, device: torc
     return flash.activate(device) if name == "flash" else "triton"
 
 
-def load_segment_attention(chosen: str) -> Callable[..., Tensor]:
-    """FlashAttention takes only whole segments, so beside it the Triton kernel serves states and sliding spans."""
-    if chosen == "plain":
-        return segment_attention
-    from pgolf.kernels.attention.fused import fused_segment_attention
+def load_attention(chosen: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor] | None]:
+    """`segment_attention`, and `projected_attention` if that has a kernel.
 
-    return fused_segment_attention
+    FlashAttention takes only whole segments, so beside it the Triton kernels serve states and sliding spans.
+    """
+    if chosen == "plain":
+        return segment_attention, None
+    from pgolf.kernels.attention.fused import fused_projected_attention, fused_segment_attention
+
+    return fused_segment_attention, fused_projected_attention

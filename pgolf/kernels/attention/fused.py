@@ -1,230 +1,224 @@
-"""Attention within segments, for packed rows. Shapes are static, so nothing recompiles or waits for the host.
-
-Tensors are (batch, time, heads, channels). `first` (batch, queries) is the first key that each query sees. It never
-falls along a row, so a tile of queries needs one unbroken run of keys, and a tile of keys one run of queries. Only
-the tiles at the ends of a run need a mask.
-"""
+"""Launches the attention kernels. Shapes are static, so nothing recompiles or waits for the host."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from pgolf.kernels.attention import tiles
+from pgolf.kernels.attention.heads import Layout, segment_attention_prepare_kernel, segment_attention_table_kernel
+from pgolf.kernels.attention.projected import Heads
+
 
 class Tiling(NamedTuple):
-    queries: int
+    rows: int
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
+    trick: int = 0
 
 
 FORWARD = Tiling(64, 64, 4, 2)
 QUERY_GRADIENT = Tiling(64, 64, 4, 3)
 KEY_GRADIENT = Tiling(128, 64, 4, 2)
-WIDE_GRADIENTS = Tiling(64, 64, 4, 2)  # heads of 128 leave fewer registers and less shared memory
-_LOG2_E = tl.constexpr(math.log2(math.e))
-
-
-@triton.jit
-def _tile(base, row, start, length, head, HEADS: tl.constexpr, SHAPE: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Pointers to the tokens of one head from `start` on, and which of them exist. `SHAPE` is (tokens, channels)."""
-    times, origin = start + tl.arange(0, SHAPE[0]), base + (row.to(tl.int64) * length * HEADS + head) * SHAPE[1]
-    return origin + times[:, None] * (HEADS * SHAPE[1]) + tl.arange(0, SHAPE[1]), (times < length)[:, None]
-
-
-@triton.jit
-def _load(source, row, start, length, head, HEADS: tl.constexpr, SHAPE: tl.constexpr):  # type: ignore[no-untyped-def]
-    if isinstance(source, tl.tensor):
-        pointers, inside = _tile(source, row, start, length, head, HEADS, SHAPE)
-        return tl.load(pointers, inside, 0.0)
-    else:
-        return source.load([row, start, head * SHAPE[1]]).reshape(SHAPE[0], SHAPE[1])
-
-
-@triton.jit
-def _store(base, tile, row, start, length, head, HEADS: tl.constexpr):  # type: ignore[no-untyped-def]
-    pointers, inside = _tile(base, row, start, length, head, HEADS, tile.shape)
-    tl.store(pointers, tile, inside)
-
-
-@triton.jit(do_not_specialize=["queries", "keys"])
-def segment_attention_kernel(  # type: ignore[no-untyped-def]
-    query, key, value, first, out, log_totals, queries, keys,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
-    """Softmax is built up a tile of keys at a time, in base 2."""
-    head, start, row = tl.program_id(0), tl.program_id(1) * QUERIES, tl.program_id(2)
-    kv_head, times = head // (HEADS // KV_HEADS), start + tl.arange(0, QUERIES)
-    q = _load(query, row, start, queries, head, HEADS, (QUERIES, SIZE))
-    lowest, own = tl.load(first + row * queries + times, times < queries, 0), times + keys - queries
-    common_from, common_to = tl.max(lowest), start + keys - queries  # the keys that all these queries see
-    peak, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
-    mixed = tl.zeros([QUERIES, SIZE], tl.float32)
-    SCALE: tl.constexpr = _LOG2_E * SIZE**-0.5
-    for at in range(tl.load(first + row * queries + start), tl.minimum(common_to + QUERIES, keys), KEYS):
-        scores = tl.dot(q, _load(key, row, at, keys, kv_head, KV_HEADS, (KEYS, SIZE)).T)
-        if (at < common_from) | (at + KEYS > common_to):
-            sources = at + tl.arange(0, KEYS)
-            scores = tl.where((sources >= lowest[:, None]) & (sources <= own[:, None]), scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights, kept = tl.exp2(scores * SCALE - higher[:, None]), tl.exp2(peak - higher)
-        v = _load(value, row, at, keys, kv_head, KV_HEADS, (KEYS, SIZE))
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * kept[:, None])
-        peak, total = higher, total * kept + tl.sum(weights, 1)
-    _store(out, mixed / total[:, None], row, start, queries, head, HEADS)
-    tl.store(log_totals + (row * HEADS + head) * queries + times, peak + tl.log2(total), times < queries)
-
-
-@triton.jit(do_not_specialize=["queries", "keys"])
-def segment_attention_query_kernel(  # type: ignore[no-untyped-def]
-    query, d_out, key, value, first, out, log_totals, d_query, expected, queries, keys,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
-    """The queries' gradient. It leaves each query's d_out · out in `expected`, for the keys' kernel."""
-    head, start, row = tl.program_id(0), tl.program_id(1) * QUERIES, tl.program_id(2)
-    kv_head, times = head // (HEADS // KV_HEADS), start + tl.arange(0, QUERIES)
-    q = _load(query, row, start, queries, head, HEADS, (QUERIES, SIZE))
-    d_y = _load(d_out, row, start, queries, head, HEADS, (QUERIES, SIZE))
-    y = _load(out, row, start, queries, head, HEADS, (QUERIES, SIZE))
-    mean, slots = tl.sum(d_y.to(tl.float32) * y.to(tl.float32), 1), (row * HEADS + head) * queries + times
-    tl.store(expected + slots, mean, times < queries)
-    log_total = tl.load(log_totals + slots, times < queries, 0.0)
-    lowest, own = tl.load(first + row * queries + times, times < queries, 0), times + keys - queries
-    common_from, common_to = tl.max(lowest), start + keys - queries
-    d_q = tl.zeros([QUERIES, SIZE], tl.float32)
-    for at in range(tl.load(first + row * queries + start), tl.minimum(common_to + QUERIES, keys), KEYS):
-        k = _load(key, row, at, keys, kv_head, KV_HEADS, (KEYS, SIZE))
-        v = _load(value, row, at, keys, kv_head, KV_HEADS, (KEYS, SIZE))
-        scores, d_weights = tl.dot(q, k.T), tl.dot(d_y, v.T)
-        weights = tl.exp2(scores * (_LOG2_E * SIZE**-0.5) - log_total[:, None])
-        if (at < common_from) | (at + KEYS > common_to):
-            sources = at + tl.arange(0, KEYS)
-            weights = tl.where((sources >= lowest[:, None]) & (sources <= own[:, None]), weights, 0.0)
-        d_q = tl.dot((weights * (d_weights - mean[:, None])).to(k.dtype), k, d_q)
-    _store(d_query, d_q * SIZE**-0.5, row, start, queries, head, HEADS)
-
-
-@triton.jit(do_not_specialize=["frozen", "queries", "keys"])
-def segment_attention_key_kernel(  # type: ignore[no-untyped-def]
-    query, d_out, key, value, ends, log_totals, expected, d_key, d_value, frozen, queries, keys,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
-    """The keys' and values' gradients. `ends` (batch, keys) is the first query that no longer sees each key."""
-    kv_head, start, row = tl.program_id(0), frozen + tl.program_id(1) * KEYS, tl.program_id(2)
-    sources = start + tl.arange(0, KEYS)
-    k = _load(key, row, start, keys, kv_head, KV_HEADS, (KEYS, SIZE))
-    v = _load(value, row, start, keys, kv_head, KV_HEADS, (KEYS, SIZE))
-    own, end = sources - keys + queries, tl.load(ends + row * keys + sources, sources < keys, 0)
-    common_from, common_to = start + KEYS - keys + queries, tl.min(end)  # the queries that see all these keys
-    d_k, d_v = tl.zeros([KEYS, SIZE], tl.float32), tl.zeros([KEYS, SIZE], tl.float32)
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    earliest = tl.maximum(start - keys + queries, 0)
-    for turn in range(tl.cdiv(tl.maximum(tl.max(end) - earliest, 0), QUERIES) * GROUP):
-        head, at = kv_head * GROUP + turn % GROUP, earliest + turn // GROUP * QUERIES
-        q = _load(query, row, at, queries, head, HEADS, (QUERIES, SIZE))
-        d_y = _load(d_out, row, at, queries, head, HEADS, (QUERIES, SIZE))
-        times = at + tl.arange(0, QUERIES)
-        slots = (row * HEADS + head) * queries + times
-        scores, d_weights = tl.dot(k, q.T), tl.dot(v, d_y.T)
-        weights = tl.exp2(scores * (_LOG2_E * SIZE**-0.5) - tl.load(log_totals + slots, times < queries, 0.0))
-        if (at < common_from) | (at + QUERIES > common_to):
-            weights = tl.where((times >= own[:, None]) & (times < end[:, None]), weights, 0.0)
-        d_v = tl.dot(weights.to(q.dtype), d_y, d_v)
-        d_scores = weights * (d_weights - tl.load(expected + slots, times < queries, 0.0))
-        d_k = tl.dot(d_scores.to(q.dtype), q, d_k)
-    _store(d_key, d_k * SIZE**-0.5, row, start, keys, kv_head, KV_HEADS)
-    _store(d_value, d_v, row, start, keys, kv_head, KV_HEADS)
+WIDE = Tiling(64, 64, 4, 2)  # heads of 128 leave fewer registers and less shared memory
+_LOG2_E = math.log2(math.e)
 
 
 def _has_tma(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 9
 
 
-def _source(tensor: Tensor, tokens: int) -> Tensor | TensorDescriptor:
+def _source(tensor: Tensor, width: int, tokens: int, size: int) -> Tensor | TensorDescriptor:
     """Hopper's TMA fetches whole tiles. On earlier chips, Triton would imitate it an element at a time."""
     if not _has_tma(tensor.device):
         return tensor
-    rows, length, heads, size = tensor.shape
-    width = heads * size
-    return TensorDescriptor(tensor, [rows, length, width], [length * width, width, 1], [1, tokens, size])
+    batch, length, channels = tensor.shape
+    return TensorDescriptor(tensor, [batch, length, channels], [length * width, width, 1], [1, tokens, size])
 
 
-def _launch(
-    kernel: Any, tiling: Tiling, over: Tensor, tile: int, by_query: list[Tensor], by_key: list[Tensor], *rest: Any
-) -> None:
-    """A program for each head and tile of tokens of `over`. Heads come first: they share keys, and so the cache."""
-    (rows, queries, heads, size), (_, keys, kv_heads, _) = by_query[0].shape, by_key[0].shape
-    kernel[over.shape[2], triton.cdiv(over.shape[1], tile), rows](
-        *(_source(tensor, tiling.queries) for tensor in by_query), *(_source(tensor, tiling.keys) for tensor in by_key),
-        *rest, queries, keys, heads, kv_heads, size, tiling.queries, tiling.keys,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+def _launch(kernel: Any, tiling: Tiling, d: Layout, over: int, by_key: tuple, by_row: tuple, *rest: Any) -> None:
+    """A program for each key head and tile of `over` keys or, if there is nothing to fetch `by_row`, rows."""
+    tiling = tiling if d.size <= 64 else WIDE
+    key, value = by_key
+    kernel[d.kv_heads, -(-over // (tiling.keys if by_row else tiling.rows)), len(key)](
+        _source(key, d.kv_width, tiling.keys, d.size), _source(value, d.value_width, tiling.keys, d.size),
+        *(_source(tensor, d.size, tiling.rows, d.size) for tensor in by_row),
+        *rest, replace(d, rows=tiling.rows, keys=tiling.keys, trick=tiling.trick),
+        num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
 
 
-def _forward_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    rows, queries, heads, _size = query.shape
-    return query.new_empty(query.shape), query.new_empty(rows, heads, queries, dtype=torch.float32)
+def _results(query: Tensor, d: Layout) -> tuple[Tensor, Tensor]:
+    """Attention's result, and two notes on each row: the log of its sum of weights, and XSA's c."""
+    batch, queries, _ = query.shape
+    padded = (queries + 3) // 4 * 4  # Triton would compile again for a second note that is not aligned to 16 bytes
+    notes = query.new_empty(2, batch * d.kv_heads * d.group * padded, dtype=torch.float32)
+    return query.new_empty(batch, queries, d.group * d.kv_width), notes
 
 
-def _backward_outputs(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return query.new_empty(query.shape), key.new_empty(key.shape), key.new_empty(key.shape)
+def _attend(
+    d: Layout, query: Tensor, key: Tensor, value: Tensor, first: Tensor, gain: Tensor | None, table: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    out, notes = _results(query, d)
+    queries, keys = query.shape[1], key.shape[1]
+    tensors = query, first, gain, table, out, *notes
+    _launch(tiles.segment_attention_kernel, FORWARD, d, queries * d.group, (key, value), (), *tensors, queries, keys)
+    return out, notes
+
+
+def _attend_backward(
+    d: Layout, query: Tensor, key: Tensor, value: Tensor, first: Tensor, gain: Tensor | None, table: Tensor | None,
+    out: Tensor, notes: Tensor, d_out: Tensor, d_query: Tensor, d_key: Tensor, d_value: Tensor, frozen: int = 0,
+) -> Tensor:  # fmt: skip
+    """Fills the three gradients, and returns each row's part of its gain's: (batch, kv_heads, group, queries)."""
+    (batch, queries, _), keys, (log_totals, shares) = query.shape, key.shape[1], notes
+    rows = queries * d.group
+    by_row = tuple(query.new_empty(batch * d.kv_heads, rows, d.size) for _ in range(2))
+    expected, d_shares, d_gain = (notes.new_empty(batch, d.kv_heads, d.group, queries) for _ in range(3))
+    inputs: tuple = query, first, gain, table, out, log_totals, d_out.contiguous()
+    rest = *inputs, d_query, d_gain, *by_row, expected, d_shares, queries, keys
+    _launch(tiles.segment_attention_query_kernel, QUERY_GRADIENT, d, rows, (key, value), (), *rest)
+    positions = torch.arange(keys, dtype=torch.int32, device=key.device).expand(batch, -1).contiguous()
+    ends = torch.searchsorted(first, positions, right=True, out_int32=True)
+    inputs = query, ends, table, out, log_totals, expected, shares, d_shares, by_row[1]
+    rest = *inputs, d_key, d_value, frozen, queries, keys
+    _launch(tiles.segment_attention_key_kernel, KEY_GRADIENT, d, keys - frozen, (key, value), by_row, *rest)
+    return d_gain
+
+
+def _first_keys(reach: Tensor, keys: int) -> Tensor:
+    own = torch.arange(keys - reach.shape[1], keys, device=reach.device)
+    return (own - reach).clamp(min=0).int()
+
+
+# Queries, keys and values that are ready.
+
+
+def _separate(query: Tensor, key: Tensor, size: int) -> Layout:
+    width, kv_width = query.shape[2], key.shape[2]
+    return Layout(kv_width // size, width // kv_width, size, width, kv_width, kv_width, kv_width, _LOG2_E * size**-0.5)
 
 
 @torch.library.custom_op("pgolf::segment_attention", mutates_args=())
-def _forward(query: Tensor, key: Tensor, value: Tensor, first: Tensor, frozen: int) -> tuple[Tensor, Tensor]:
-    outputs = _forward_outputs(query)
+def _forward(query: Tensor, key: Tensor, value: Tensor, first: Tensor, size: int, frozen: int) -> tuple[Tensor, Tensor]:
     query, key, value, first = (tensor.contiguous() for tensor in (query, key, value, first))
-    _launch(segment_attention_kernel, FORWARD, query, FORWARD.queries, [query], [key, value], first, *outputs)
-    return outputs
+    return _attend(_separate(query, key, size), query, key, value, first, None, None)
+
+
+def _gradients(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return query.new_empty(query.shape), key.new_empty(key.shape), key.new_empty(key.shape)
 
 
 @torch.library.custom_op("pgolf::segment_attention_backward", mutates_args=())
 def _backward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    first: Tensor,
-    out: Tensor,
-    log_totals: Tensor,
-    d_out: Tensor,
-    frozen: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    d_query, d_key, d_value = _backward_outputs(query, key)
-    query, key, value, first, d_out = (tensor.contiguous() for tensor in (query, key, value, first, d_out))
-    expected = torch.empty_like(log_totals)
-    positions = torch.arange(key.shape[1], dtype=torch.int32, device=key.device).repeat(len(key), 1)
-    ends = torch.searchsorted(first, positions, right=True, out_int32=True)
-    sources, narrow = ([query, d_out], [key, value]), key.shape[3] <= 64
-    tiling, rest = QUERY_GRADIENT if narrow else WIDE_GRADIENTS, (first, out, log_totals, d_query, expected)
-    _launch(segment_attention_query_kernel, tiling, query, tiling.queries, *sources, *rest)
-    tiling, rest = KEY_GRADIENT if narrow else WIDE_GRADIENTS, (ends, log_totals, expected, d_key, d_value)
-    _launch(segment_attention_key_kernel, tiling, key[:, frozen:], tiling.keys, *sources, *rest, frozen)
-    return d_query, d_key, d_value
+    query: Tensor, key: Tensor, value: Tensor, first: Tensor, out: Tensor, notes: Tensor, d_out: Tensor,
+    size: int, frozen: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    query, key, value, first = (tensor.contiguous() for tensor in (query, key, value, first))
+    d, gradients = _separate(query, key, size), _gradients(query, key)
+    _attend_backward(d, query, key, value, first, None, None, out, notes, d_out, *gradients, frozen)
+    return gradients
 
 
-_forward.register_fake(_forward_outputs)
-_backward.register_fake(_backward_outputs)
+def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.settings = [item for item in inputs if not isinstance(item, Tensor)]
+    ctx.save_for_backward(*(item for item in inputs if isinstance(item, Tensor)), *output)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.frozen = inputs
-    ctx.save_for_backward(*tensors, *output)
+def _differentiate(ctx: Any, d_out: Tensor, *_: Any) -> tuple:
+    return *_backward(*ctx.saved_tensors, d_out, *ctx.settings), None, None, None
 
 
-def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(*ctx.saved_tensors, d_out, ctx.frozen), None, None
-
-
+_forward.register_fake(lambda query, key, value, first, size, frozen: _results(query, _separate(query, key, size)))
+_backward.register_fake(_gradients)
 _forward.register_autograd(_differentiate, setup_context=_save)
 
 
 def fused_segment_attention(
     query: Tensor, key: Tensor, value: Tensor, reach: Tensor, span: int, frozen: int = 0
 ) -> Tensor:
-    own = torch.arange(key.shape[2] - query.shape[2], key.shape[2], device=key.device)
-    first = (own - reach).clamp(min=0).int()
-    return _forward(*(tensor.transpose(1, 2) for tensor in (query, key, value)), first, frozen)[0].transpose(1, 2)
+    size, tensors = query.shape[3], (tensor.transpose(1, 2).flatten(2) for tensor in (query, key, value))
+    out, _ = _forward(*tensors, _first_keys(reach, key.shape[2]), size, frozen)
+    return out.unflatten(2, (-1, size)).transpose(1, 2)
+
+
+# All three, and the gates' logits, as columns of one projection.
+
+
+def _packed(projected: Tensor, gain: Tensor, heads: Heads) -> Layout:
+    """The gains carry the logits' scale."""
+    width, kv_width, key = projected.shape[2], heads.kv_heads * heads.size, gain.shape[0] * heads.size
+    value_width, gate = kv_width if heads.value_silu else width, key + 2 * kv_width
+    return Layout(
+        heads.kv_heads, key // kv_width, heads.size, width, kv_width, value_width, width, 1.0,
+        heads.rotating, key, key + kv_width, gate if width > gate else 0, heads.value_silu, heads.exclude_self,
+    )  # fmt: skip
+
+
+def _prepared(projected: Tensor, d: Layout) -> tuple[Tensor, Tensor]:
+    """The rotation's table, and the keys, with the values after them if those differ from the projection's."""
+    batch, length, _ = projected.shape
+    table = projected.new_empty(length, d.rotating, dtype=torch.float32)
+    return table, projected.new_empty(1 + d.value_silu, batch, length, d.kv_width)
+
+
+def _keys_and_values(projected: Tensor, made: Tensor, d: Layout) -> tuple[Tensor, Tensor]:
+    return made[0], made[1] if d.value_silu else projected[..., d.value : d.value + d.kv_width]
+
+
+@torch.library.custom_op("pgolf::projected_attention", mutates_args=())
+def _projected(
+    projected: Tensor, gain: Tensor, first: Tensor,
+    kv_heads: int, size: int, rotating: int, base: float, value_silu: bool, exclude_self: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    projected, (batch, length, _) = projected.contiguous(), projected.shape
+    d = _packed(projected, gain, Heads(kv_heads, size, rotating, base, value_silu, exclude_self))
+    table, made = _prepared(projected, d)
+    (key, value), count = _keys_and_values(projected, made, d), -(-length // d.keys)
+    segment_attention_table_kernel[count,](table, length, math.log(base), d)
+    segment_attention_prepare_kernel[kv_heads, count, batch](projected, table, key, value, length, d)
+    return *_attend(d, projected, key, value, first.contiguous(), gain, table), table, made
+
+
+@_projected.register_fake
+def _(projected: Tensor, gain: Tensor, first: Tensor, *heads: Any) -> tuple[Tensor, ...]:
+    d = _packed(projected, gain, Heads(*heads))
+    return *_results(projected, d), *_prepared(projected, d)
+
+
+@torch.library.custom_op("pgolf::projected_attention_backward", mutates_args=())
+def _projected_backward(
+    projected: Tensor, gain: Tensor, first: Tensor, out: Tensor, notes: Tensor, table: Tensor, made: Tensor,
+    d_out: Tensor, kv_heads: int, size: int, rotating: int, base: float, value_silu: bool, exclude_self: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    projected, d_projected = projected.contiguous(), projected.new_empty(projected.shape)
+    d = _packed(projected, gain, Heads(kv_heads, size, rotating, base, value_silu, exclude_self))
+    if d.gate:
+        d_projected[..., d.gate :] = 0  # for the padding
+    inputs = projected, *_keys_and_values(projected, made, d), first.contiguous(), gain, table, out, notes, d_out
+    d_gain = _attend_backward(d, *inputs, d_projected, d_projected[..., d.key :], d_projected[..., d.value :])
+    return d_projected, d_gain.sum((0, 3)).flatten()
+
+
+@_projected_backward.register_fake
+def _(projected: Tensor, gain: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return projected.new_empty(projected.shape), gain.new_empty(gain.shape)
+
+
+def _differentiate_projected(ctx: Any, d_out: Tensor, *_: Any) -> tuple:
+    return *_projected_backward(*ctx.saved_tensors, d_out, *ctx.settings), *[None] * 7
+
+
+_projected.register_autograd(_differentiate_projected, setup_context=_save)
+
+
+def fused_projected_attention(projected: Tensor, gain: Tensor, reach: Tensor, span: int, heads: Heads) -> Tensor:
+    first, gain = _first_keys(reach, reach.shape[1]), gain.float() * (_LOG2_E * heads.size**-0.5)
+    return _projected(projected, gain, first, *heads)[0]

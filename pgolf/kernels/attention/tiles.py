@@ -1,0 +1,239 @@
+"""The kernels of attention within segments. Tensors are (batch, time, heads, channels), and softmax is in base 2.
+
+The queries that share a key head are laid out as the rows of one head, token by token. `first` (batch, queries) is the
+first key that each token sees. It never falls along a sequence, so a tile of rows needs one unbroken run of keys, and
+a tile of keys one run of rows. Only the tiles at the ends of a run need a mask.
+
+With XSA and a gate g, softmax's result y becomes z = g (y − c v), where v is the token's own value and c = y·v / v·v.
+Then, with e = dz·v / v·v, dy = g (dz − e v), dy·y = dz·z, and v gains the gradient −(c dy + e z). So y is not kept.
+"""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from pgolf.kernels.attention.heads import heads_at, inverse_rms, own_values, prepared_backward, raw, rotated
+
+_LN_2 = tl.constexpr(math.log(2))
+_SAFE_LOGIT = tl.constexpr(96)  # 2 to the power of ±this leaves room in float32 for sums, and for the values
+_LEAST_SQUARE = tl.constexpr(1e-24)  # as in F.normalize
+
+
+@triton.jit
+def _load(source: Any, sequence: Any, start: Any, length: Any, head: Any, count: tl.constexpr, width: tl.constexpr,
+          d: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """`count` tokens of one head, with zeros after the last."""
+    if isinstance(source, tl.tensor):
+        times = start + tl.arange(0, count)
+        pointers = heads_at(source, sequence.to(tl.int64) * length + times, head, width, d)
+        return tl.load(pointers, (times < length)[:, None], 0.0)
+    else:
+        return source.load([sequence, start, head * d.size]).reshape(count, d.size)
+
+
+@triton.jit
+def _rows(queries: int, d: tl.constexpr) -> tuple:
+    """This program's rows: their times, tokens, heads, and places among all rows. The last row fills a short tile."""
+    kv_head, sequence = tl.program_id(0), tl.program_id(2).to(tl.int64)
+    rows = tl.minimum(_first_row(d) + tl.arange(0, d.rows), queries * d.group - 1)
+    times, slots = rows // d.group, (sequence * d.kv_heads + kv_head) * queries * d.group + rows
+    return times, sequence * queries + times, kv_head * d.group + rows % d.group, slots
+
+
+@triton.jit
+def _first_row(d: tl.constexpr) -> tl.tensor:
+    """Late rows see the most keys, so they start first."""
+    return (tl.num_programs(1) - 1 - tl.program_id(1)) * d.rows
+
+
+@triton.jit
+def _seen(first: tl.tensor, queries: int, keys: int, d: tl.constexpr) -> tuple:
+    """The run of keys that any of this program's rows sees, and the run that they all see."""
+    early, late = _first_row(d) // d.group, tl.minimum((_first_row(d) + d.rows - 1) // d.group, queries - 1)
+    first += tl.program_id(2) * queries
+    return tl.load(first + early), late + keys - queries + 1, tl.load(first + late), early + keys - queries + 1
+
+
+@triton.jit
+def _in_registers(x: tl.tensor) -> tl.tensor:
+    """A product's result stays in registers, where the tensor cores read it without using shared memory."""
+    channels = tl.arange(0, x.shape[1])
+    return tl.dot(x, (channels[:, None] == channels).to(x.dtype)).to(x.dtype)
+
+
+@triton.jit
+def _queries(query: Any, gain: Any, table: Any, times: Any, tokens: Any, heads: Any, d: tl.constexpr) -> tl.tensor:
+    q = raw(query, tokens, heads, d)
+    if d.rotating:
+        q = rotated(q, table, times, 1, d) * (inverse_rms(q) * tl.load(gain + heads))[:, None]
+    q = q.to(query.dtype.element_ty)
+    if d.trick & 1:
+        q = _in_registers(q)
+    return q
+
+
+@triton.jit
+def _gates(projected: tl.tensor, tokens: tl.tensor, heads: tl.tensor, d: tl.constexpr) -> tl.tensor:
+    return tl.sigmoid(tl.load(projected + tokens * d.width + d.gate + heads).to(tl.float32))
+
+
+@triton.jit
+def _share(x: tl.tensor, v: tl.tensor) -> tl.tensor:
+    return tl.sum(x * v, 1) / tl.maximum(tl.sum(v * v, 1), _LEAST_SQUARE)
+
+
+@triton.jit
+def _mix(q: Any, key: Any, value: Any, lowest: Any, own: Any, seen: Any, keys: int, bounded: tl.constexpr,
+         d: tl.constexpr) -> tuple:  # fmt: skip
+    """The weighted sum of values, the sum of weights, and the logit whose weight is 1."""
+    kv_head, sequence = tl.program_id(0), tl.program_id(2)
+    start, end, common_start, common_end = seen
+    peak, total = tl.full([d.rows], 0 if bounded else -1e30, tl.float32), tl.zeros([d.rows], tl.float32)
+    mixed, partial = tl.zeros([d.rows, d.size], tl.float32), tl.zeros([d.rows, 8], tl.float32)
+    for at in range(start, end, d.keys):
+        scores = tl.dot(q, _load(key, sequence, at, keys, kv_head, d.keys, d.kv_width, d).T)
+        if (at < common_start) | (at + d.keys > common_end):
+            sources = tl.arange(0, d.keys)
+            scores = tl.where((sources >= lowest[:, None] - at) & (sources <= own[:, None] - at), scores, -float("inf"))
+        if bounded:
+            weights = tl.exp2(scores)
+        else:
+            higher = tl.maximum(peak, tl.max(scores, 1) * d.scale)
+            weights, kept = tl.exp2(scores * d.scale - higher[:, None]), tl.exp2(peak - higher)
+            peak, total, mixed = higher, total * kept, mixed * kept[:, None]
+        v = _load(value, sequence, at, keys, kv_head, d.keys, d.value_width, d)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed)
+        if bounded and d.trick & 8:  # columns 8 apart lie in one thread
+            partial += tl.sum(weights.reshape(d.rows, d.keys // 8, 8), 1)
+        else:
+            total += tl.sum(weights, 1)
+    if bounded and d.trick & 8:
+        total = tl.sum(partial, 1)
+    return mixed, total, peak
+
+
+@triton.jit(do_not_specialize=["queries", "keys"])
+def segment_attention_kernel(  # type: ignore[no-untyped-def]
+    key, value, query, first, gain, table, out, log_totals, shares, queries, keys, d: tl.constexpr
+):
+    times, tokens, heads, slots = _rows(queries, d)
+    lowest, own, seen = tl.load(first + tokens), times + keys - queries, _seen(first, queries, keys, d)
+    q = _queries(query, gain, table, times, tokens, heads, d)
+    # Normalised queries and keys bound the logits. Unless the gain is large, softmax then needs no running maximum.
+    if d.rotating > 0 and d.trick & 4 == 0 and tl.max(tl.abs(tl.load(gain + heads))) * d.size < _SAFE_LOGIT:
+        mixed, total, peak = _mix(q, key, value, lowest, own, seen, keys, True, d)
+    else:
+        mixed, total, peak = _mix(q, key, value, lowest, own, seen, keys, False, d)
+    tl.store(log_totals + slots, peak + tl.log2(total))
+    y = mixed * (1 / total)[:, None]
+    if d.exclude_self:
+        v = own_values(query, tokens, tl.program_id(0), d)
+        share = _share(y, v)
+        tl.store(shares + slots, share)
+        y -= share[:, None] * v
+    if d.gate:
+        y *= _gates(query, tokens, heads, d)[:, None]
+    tl.store(heads_at(out, tokens, heads, d.group * d.kv_width, d), y)
+
+
+@triton.jit(do_not_specialize=["queries", "keys"])
+def segment_attention_query_kernel(  # type: ignore[no-untyped-def]
+    key, value, query, first, gain, table, out, log_totals, d_out, d_query, d_gain,
+    row_queries, row_gradients, expected, d_shares, queries, keys, d: tl.constexpr,
+):  # fmt: skip
+    """The gradients of queries, gains and gates. For the keys' kernel it leaves each row's q, dy, dy·y and e."""
+    kv_head, sequence = tl.program_id(0), tl.program_id(2)
+    times, tokens, heads, slots = _rows(queries, d)
+    lowest, own, log_total = tl.load(first + tokens), times + keys - queries, tl.load(log_totals + slots)
+    start, end, common_start, common_end = _seen(first, queries, keys, d)
+    d_y = tl.load(heads_at(d_out, tokens, heads, d.group * d.kv_width, d)).to(tl.float32)
+    mean = tl.sum(d_y * tl.load(heads_at(out, tokens, heads, d.group * d.kv_width, d)), 1)
+    q = _queries(query, gain, table, times, tokens, heads, d)
+    if d.exclude_self:
+        own_value = own_values(query, tokens, kv_head, d)
+        d_share = _share(d_y, own_value)
+        d_y -= d_share[:, None] * own_value
+    if d.gate:
+        gates = _gates(query, tokens, heads, d)
+        d_y *= gates[:, None]
+        tl.store(d_query + tokens * d.width + d.gate + heads, mean * (1 - gates))
+    if d.exclude_self:
+        tl.store(d_shares + slots, d_share)
+    d_y = d_y.to(q.dtype)
+    tl.store(heads_at(row_queries, slots, 0, d.size, d), q)
+    tl.store(heads_at(row_gradients, slots, 0, d.size, d), d_y)
+    tl.store(expected + slots, mean)
+    if d.trick & 2:
+        d_y = _in_registers(d_y)
+
+    d_q = tl.zeros([d.rows, d.size], tl.float32)
+    for at in range(start, end, d.keys):
+        k = _load(key, sequence, at, keys, kv_head, d.keys, d.kv_width, d)
+        v = _load(value, sequence, at, keys, kv_head, d.keys, d.value_width, d)
+        scores, d_weights = tl.dot(q, k.T), tl.dot(d_y, v.T)
+        weights = tl.exp2(scores * d.scale - log_total[:, None])
+        if (at < common_start) | (at + d.keys > common_end):
+            sources = tl.arange(0, d.keys)
+            weights = tl.where((sources >= lowest[:, None] - at) & (sources <= own[:, None] - at), weights, 0.0)
+        d_q = tl.dot((weights * (d_weights - mean[:, None])).to(k.dtype), k, d_q)
+    d_q *= d.scale * _LN_2
+
+    if d.rotating:
+        d_q, along = prepared_backward(d_q, raw(query, tokens, heads, d), table, times, d)
+        d_q *= tl.load(gain + heads)[:, None]
+        tl.store(d_gain + (sequence * d.kv_heads * d.group + heads) * queries + times, along)
+    tl.store(heads_at(d_query, tokens, heads, d.width, d), d_q)
+
+
+@triton.jit(do_not_specialize=["frozen", "queries", "keys"])
+def segment_attention_key_kernel(  # type: ignore[no-untyped-def]
+    key, value, row_queries, row_gradients, projected, ends, table, out, log_totals, expected, shares, d_shares,
+    gradients, d_key, d_value, frozen, queries, keys, d: tl.constexpr,
+):  # fmt: skip
+    """The keys' and values' gradients. `ends` (batch, keys) is the first token that no longer sees each key."""
+    kv_head, start, sequence = tl.program_id(0), frozen + tl.program_id(1) * d.keys, tl.program_id(2)
+    k = _load(key, sequence, start, keys, kv_head, d.keys, d.kv_width, d)
+    v = _load(value, sequence, start, keys, kv_head, d.keys, d.value_width, d)
+    if d.trick & 1:
+        k = _in_registers(k)
+    if d.trick & 2:
+        v = _in_registers(v)
+    times = tl.minimum(start + tl.arange(0, d.keys), keys - 1)
+    stream, rows = sequence * d.kv_heads + kv_head, queries * d.group
+    ends, first_slot = ends + sequence * keys, stream.to(tl.int64) * rows
+    own, end = (times - keys + queries) * d.group, tl.load(ends + times) * d.group
+    # The rows that see all these keys.
+    common_start, common_end = (start + d.keys - 1 - keys + queries) * d.group, tl.load(ends + start) * d.group
+    last = tl.load(ends + tl.minimum(start + d.keys, keys) - 1) * d.group
+    d_k, d_v = tl.zeros([d.keys, d.size], tl.float32), tl.zeros([d.keys, d.size], tl.float32)
+    for at in range(tl.maximum(start - keys + queries, 0) * d.group, last, d.rows):
+        q = _load(row_queries, stream, at, rows, 0, d.rows, d.size, d)
+        d_y = _load(row_gradients, stream, at, rows, 0, d.rows, d.size, d)
+        offsets = tl.arange(0, d.rows)
+        slots, exist = first_slot + at + offsets, at + offsets < rows
+        scores, d_weights = tl.dot(k, q.T), tl.dot(v, d_y.T)
+        weights = tl.exp2(scores * d.scale - tl.load(log_totals + slots, exist, 0.0))
+        if (at < common_start) | (at + d.rows > common_end):
+            weights = tl.where((offsets >= own[:, None] - at) & (offsets < end[:, None] - at), weights, 0.0)
+        d_v = tl.dot(weights.to(q.dtype), d_y, d_v)
+        d_scores = weights * (d_weights - tl.load(expected + slots, exist, 0.0))
+        d_k = tl.dot(d_scores.to(q.dtype), q, d_k)
+    d_k *= d.scale * _LN_2
+
+    tokens, inside = sequence.to(tl.int64) * keys + times, (start + tl.arange(0, d.keys) < keys)[:, None]
+    if d.rotating:
+        d_k, _ = prepared_backward(d_k, raw(projected + d.key, tokens, kv_head, d), table, times, d)
+    if d.exclude_self:
+        for member in tl.static_range(d.group):
+            own_slots = first_slot + times * d.group + member
+            z = tl.load(heads_at(out, tokens, kv_head * d.group + member, d.group * d.kv_width, d))
+            d_v -= tl.load(shares + own_slots)[:, None] * tl.load(heads_at(gradients, own_slots, 0, d.size, d))
+            d_v -= tl.load(d_shares + own_slots)[:, None] * z
+    if d.value_silu:
+        before = raw(projected + d.value, tokens, kv_head, d)
+        sigmoid = tl.sigmoid(before)
+        d_v *= sigmoid * (1 + before * (1 - sigmoid))
+    tl.store(heads_at(d_key, tokens, kv_head, d.d_width, d), d_k, inside)
+    tl.store(heads_at(d_value, tokens, kv_head, d.d_width, d), d_v, inside)

@@ -1,0 +1,158 @@
+"""The attention that starts from one projection, against its reference: on a GPU, or in Triton's interpreter."""
+
+import copy
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from offline_triton import compiling_for
+from torch._dynamo.backends.common import aot_autograd
+
+from pgolf.kernels.attention import load_attention
+from pgolf.kernels.attention.fused import fused_projected_attention
+from pgolf.kernels.attention.projected import Heads, projected_attention
+from pgolf.model.attention import Attention
+from pgolf.model.documents import Segments, positions_in_documents
+from pgolf.model.roles import cast
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+# The interpreter's bfloat16 products are wrong, and float16 lacks the range of weights that have no running maximum.
+DEVICE, DTYPE = ("cpu", torch.float32) if INTERPRETING else ("cuda", torch.bfloat16)
+runs_kernels = (lambda test: test) if INTERPRETING else pytest.mark.gpu
+RECURRENT, HYBRID = Heads(2, 64, 16, 1e4, False, True), Heads(2, 64, 64, 1e4, True, False)
+SETTINGS = Attention(4, 2, 10_000, 5.25, False, rope_channels=16, exclude_self=True, gate_scale=0.5)
+
+
+def documents(batch, length, mean, span):
+    return positions_in_documents(torch.rand(batch, length, device=DEVICE) < 1 / mean, 0) % span
+
+
+def with_gradients(output, leaves):
+    weight = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(DTYPE).to(output)
+    return [output, *torch.autograd.grad(output, leaves, weight)]
+
+
+def assert_as_accurate(ours, plain, exact):
+    """Within float32's rounding, or twice the plain code's error in the same precision."""
+    for index, (our, its, truth) in enumerate(zip(ours, plain, exact, strict=True)):
+        assert (our - truth).norm() <= 2 * (its - truth).norm() + 2e-5 * truth.norm(), index
+
+
+@runs_kernels
+@pytest.mark.parametrize(
+    ("tma", "heads", "group", "extra", "gain", "length", "span"),
+    [
+        (True, RECURRENT, 2, 64, 5.25, 300, 250),  # long enough for tiles that need no mask
+        (False, RECURRENT, 3, 8, 5.25, 101, 40),
+        (True, RECURRENT, 1, 16, 12.0, 150, 100),  # a gain that needs the running maximum
+        (True, HYBRID, 4, 0, 1.5, 70, 70),
+        (False, Heads(1, 16, 2, 100.0, True, True), 2, 0, -3.0, 67, 9),
+        (True, Heads(1, 128, 32, 1e4, False, False), 2, 64, 2.0, 3, 9),
+    ],
+)
+def test_kernels_match_the_reference(monkeypatch, tma, heads, group, extra, gain, length, span):
+    monkeypatch.setattr("pgolf.kernels.attention.fused._has_tma", lambda device: tma)
+    columns = [heads.kv_heads * heads.size * count for count in (group, 1, 1)] + [extra]
+    projected = torch.randn(2, length, sum(columns)).to(DEVICE, DTYPE)
+    gains, reach = gain * torch.linspace(0.8, 1, heads.kv_heads * group).to(DEVICE), documents(2, length, 400, span)
+
+    def results(attention, dtype):
+        leaves = [projected.to(dtype, copy=True).requires_grad_(), gains.clone().requires_grad_()]
+        y, d_projected, d_gain = with_gradients(attention(*leaves, reach, span, heads), leaves)
+        return y, *d_projected.split(columns, -1), d_gain
+
+    plain, exact = (results(projected_attention, dtype) for dtype in (DTYPE, torch.float64))
+    assert_as_accurate(results(fused_projected_attention, DTYPE), plain, exact)
+
+
+def mixers(settings):
+    """With the kernels, without them, and without them in float64."""
+    plain = settings.build(128).to(DEVICE)
+    torch.nn.init.normal_(plain.gate)
+    cast(plain, DTYPE)
+    fused, exact = copy.deepcopy(plain), copy.deepcopy(plain)
+    fused.segment_attention, fused.projected_attention = load_attention("triton")
+    cast(exact, torch.float64)
+    return fused, plain, exact
+
+
+def leaves_of(mixer, x):
+    weights = [weight for name, weight in mixer.named_parameters() if name != "out.weight"]
+    return [x.to(mixer.query.weight.dtype, copy=True).requires_grad_(), *weights]
+
+
+@runs_kernels
+@pytest.mark.parametrize("settings", [SETTINGS, replace(SETTINGS, window=20, value_silu=True)])
+def test_a_mixer_continues_from_the_state_that_its_one_product_left(settings):
+    x, reach = torch.randn(2, 90, 128).to(DEVICE, DTYPE), documents(2, 90, 60, 50)
+
+    def results(mixer):
+        leaves = leaves_of(mixer, x)
+        early, state = mixer(leaves[0][:, :70], Segments(reach[:, :70], 50), None)
+        late, _ = mixer(leaves[0][:, 70:], Segments(reach[:, 70:], 50), state)
+        return [*state[:2], *with_gradients(torch.cat([early, late], 1), leaves)]
+
+    assert_as_accurate(*map(results, mixers(settings)))
+
+
+@runs_kernels
+def test_a_hooked_matrix_is_called():
+    fused, _, _ = mixers(SETTINGS)
+    x, segments = torch.randn(1, 20, 128).to(DEVICE, DTYPE), Segments(documents(1, 20, 60, 50), 50)
+    assert fused(x, segments, None)[0].any()
+    fused.value.register_forward_hook(lambda module, inputs, output: 0 * output)
+    assert not fused(x, segments, None)[0].any()
+
+
+@runs_kernels
+def test_one_graph_serves_every_size_and_builds_no_state_that_is_dropped():
+    def record(graph, _):
+        graphs.append(graph.code)
+        return make_boxed_func(graph)
+
+    def output(mixer, x, reach):
+        return mixer(x, Segments(reach, 50), None)[0]
+
+    graphs, (fused, plain, exact) = [], mixers(SETTINGS)
+    backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
+    compiled = torch.compile(output, fullgraph=True, backend=backend)
+    for shape in [(2, 33), (3, 18)]:
+        x, reach, results = torch.randn(*shape, 128).to(DEVICE, DTYPE), documents(*shape, 60, 50), []
+        for run, mixer in [(compiled, fused), (output, plain), (output, exact)]:
+            leaves = leaves_of(mixer, x)
+            for tensor in (leaves[0], reach):
+                torch._dynamo.maybe_mark_dynamic(tensor, (0, 1))
+            results.append(with_gradients(run(mixer, leaves[0], reach), leaves))
+        assert_as_accurate(*results)
+    forward, backward = graphs
+    assert [graph.count("aten.mm.") for graph in (forward, backward)] == [1, 2]
+    assert "pgolf.rotation" not in forward
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
+def test_in_the_interpreter():
+    """Triton decides on import whether it interprets, so that takes a process of its own."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
+@pytest.mark.parametrize(("heads", "group", "extra"), [(RECURRENT, 2, 64), (HYBRID, 3, 0)])
+def test_kernels_compile_for_hopper(heads, group, extra):
+    projected = torch.empty(1, 256, 128 * (group + 2) + extra, dtype=torch.bfloat16, requires_grad=True)
+    with compiling_for(90) as kernels:
+        y = fused_projected_attention(projected, torch.ones(2 * group), torch.zeros(1, 256).long(), 2048, heads)
+        y.sum().backward()
+    assert len(kernels) == 5
+    assert sum("wgmma" in kernel.asm["ptx"] for kernel in kernels.values()) == 3
+    assert all(kernel.metadata.shared <= 227 * 1024 for kernel in kernels.values())
