@@ -170,7 +170,7 @@ def _prepared(projected: Tensor, d: Layout) -> tuple[Tensor, Tensor]:
 
 
 def _keys_and_values(projected: Tensor, made: Tensor, d: Layout) -> tuple[Tensor, Tensor]:
-    return made[0], made[1] if d.value_silu else projected[..., d.value : d.value + d.kv_width]
+    return made[0], made[1] if d.value_silu else projected[..., d.value_column : d.value_column + d.kv_width]
 
 
 @torch.library.custom_op("pgolf::projected_attention", mutates_args=())
@@ -200,10 +200,10 @@ def _projected_backward(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     projected, d_projected = projected.contiguous(), projected.new_empty(projected.shape)
     d = _packed(projected, gain, Heads(kv_heads, size, rotating, base, value_silu, exclude_self))
-    if d.gate:
-        d_projected[..., d.gate :] = 0  # for the padding
+    if d.gate_column:
+        d_projected[..., d.gate_column :] = 0  # for the padding
     inputs = projected, *_keys_and_values(projected, made, d), first.contiguous(), gain, table, out, notes, d_out
-    d_gain = _attend_backward(d, *inputs, d_projected, d_projected[..., d.key :], d_projected[..., d.value :])
+    d_gain = _attend_backward(d, *inputs, d_projected, d_projected[..., d.key_column :], d_projected[..., d.value_column :])
     return d_projected, d_gain.sum((0, 3)).flatten()
 
 

@@ -27,9 +27,9 @@ class Layout:
 
     # Set if the queries are columns of a projection. They are then yet to be normalised and rotated.
     rotating: int = 0
-    key: int = 0  # the projection's first column of keys
-    value: int = 0
-    gate: int = 0  # 0: no gate
+    key_column: int = 0  # the first
+    value_column: int = 0
+    gate_column: int = 0  # 0: no gate
     value_silu: bool = False
     exclude_self: bool = False
 
@@ -50,7 +50,7 @@ def raw(base: tl.tensor, tokens: tl.tensor, head: tl.tensor, d: tl.constexpr) ->
 
 @triton.jit
 def own_values(projected: tl.tensor, tokens: tl.tensor, kv_head: tl.tensor, d: tl.constexpr) -> tl.tensor:
-    v = raw(projected + d.value, tokens, kv_head, d)
+    v = raw(projected + d.value_column, tokens, kv_head, d)
     if d.value_silu:
         v = (v * tl.sigmoid(v)).to(projected.dtype.element_ty).to(tl.float32)
     return v
@@ -65,11 +65,11 @@ def inverse_rms(x: tl.tensor) -> tl.tensor:
 def rotated(x: tl.tensor, table: tl.tensor, times: tl.tensor, direction: tl.constexpr, d: tl.constexpr) -> tl.tensor:
     half: tl.constexpr = d.rotating // 2
     pairs = x.reshape(x.shape[0], d.size // d.rotating, 2, half)
-    cosines = table + times[:, None, None, None] * d.rotating + tl.arange(0, half)
-    sign = direction * (1 - 2 * tl.arange(0, 2)[:, None])
-    partners = tl.sum(pairs, 2, keep_dims=True) - pairs
-    turned = pairs * tl.load(cosines) + partners * (sign * tl.load(cosines + half))
-    return tl.where(tl.arange(0, pairs.shape[1])[:, None, None] == 0, turned, pairs).reshape(x.shape)
+    partners = (tl.sum(pairs, 2, keep_dims=True) - pairs).reshape(x.shape)
+    channels = tl.arange(0, d.size)[None, :]
+    cosines, turning = table + times[:, None] * d.rotating + channels % half, channels < d.rotating
+    sign = tl.where(channels < half, direction, -direction)
+    return x * tl.load(cosines, turning, 1.0) + partners * sign * tl.load(cosines + half, turning, 0.0)
 
 
 @triton.jit
@@ -98,7 +98,7 @@ def segment_attention_prepare_kernel(
     """Keys, and values with SiLU, are read many times over, so they are made ahead."""
     kv_head, times = tl.program_id(0), tl.minimum(tl.program_id(1) * d.keys + tl.arange(0, d.keys), length - 1)
     tokens = tl.program_id(2).to(tl.int64) * length + times
-    k = raw(projected + d.key, tokens, kv_head, d)
+    k = raw(projected + d.key_column, tokens, kv_head, d)
     tl.store(heads_at(key, tokens, kv_head, d.kv_width, d), rotated(k, table, times, 1, d) * inverse_rms(k)[:, None])
     if d.value_silu:
         tl.store(heads_at(value, tokens, kv_head, d.kv_width, d), own_values(projected, tokens, kv_head, d))

@@ -9,7 +9,6 @@ Then, with e = dz·v / v·v, dy = g (dz − e v), dy·y = dz·z, and v gains the
 """
 
 import math
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -22,9 +21,11 @@ _LEAST_SQUARE = tl.constexpr(1e-24)  # as in F.normalize
 
 
 @triton.jit
-def _load(source: Any, sequence: Any, start: Any, length: Any, head: Any, count: tl.constexpr, width: tl.constexpr,
-          d: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """`count` tokens of one head, with zeros after the last."""
+def _load(
+    source: tl.tensor, sequence: tl.tensor, start: tl.tensor, length: int, head: tl.tensor,
+    count: tl.constexpr, width: tl.constexpr, d: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`count` tokens of one head, with zeros after the last. `source` is a pointer, or a descriptor for TMA."""
     if isinstance(source, tl.tensor):
         times = start + tl.arange(0, count)
         pointers = heads_at(source, sequence.to(tl.int64) * length + times, head, width, d)
@@ -64,7 +65,10 @@ def _in_registers(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _queries(query: Any, gain: Any, table: Any, times: Any, tokens: Any, heads: Any, d: tl.constexpr) -> tl.tensor:
+def _queries(
+    query: tl.tensor, gain: tl.tensor, table: tl.tensor, times: tl.tensor, tokens: tl.tensor, heads: tl.tensor,
+    d: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     q = raw(query, tokens, heads, d)
     if d.rotating:
         q = rotated(q, table, times, 1, d) * (inverse_rms(q) * tl.load(gain + heads))[:, None]
@@ -76,7 +80,7 @@ def _queries(query: Any, gain: Any, table: Any, times: Any, tokens: Any, heads: 
 
 @triton.jit
 def _gates(projected: tl.tensor, tokens: tl.tensor, heads: tl.tensor, d: tl.constexpr) -> tl.tensor:
-    return tl.sigmoid(tl.load(projected + tokens * d.width + d.gate + heads).to(tl.float32))
+    return tl.sigmoid(tl.load(projected + tokens * d.width + d.gate_column + heads).to(tl.float32))
 
 
 @triton.jit
@@ -85,13 +89,15 @@ def _share(x: tl.tensor, v: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _mix(q: Any, key: Any, value: Any, lowest: Any, own: Any, seen: Any, keys: int, bounded: tl.constexpr,
-         d: tl.constexpr) -> tuple:  # fmt: skip
+def _mix(
+    q: tl.tensor, key: tl.tensor, value: tl.tensor, lowest: tl.tensor, own: tl.tensor, seen: tl.tuple, keys: int,
+    bounded: tl.constexpr, d: tl.constexpr,
+) -> tuple:  # fmt: skip
     """The weighted sum of values, the sum of weights, and the logit whose weight is 1."""
     kv_head, sequence = tl.program_id(0), tl.program_id(2)
     start, end, common_start, common_end = seen
-    peak, total = tl.full([d.rows], 0 if bounded else -1e30, tl.float32), tl.zeros([d.rows], tl.float32)
-    mixed, partial = tl.zeros([d.rows, d.size], tl.float32), tl.zeros([d.rows, 8], tl.float32)
+    peak, total = tl.full([d.rows], 0 if bounded else -1e30, tl.float32), tl.full([d.rows], 0, tl.float32)
+    mixed, partial = tl.full([d.rows, d.size], 0, tl.float32), tl.full([d.rows, 8], 0, tl.float32)
     for at in range(start, end, d.keys):
         scores = tl.dot(q, _load(key, sequence, at, keys, kv_head, d.keys, d.kv_width, d).T)
         if (at < common_start) | (at + d.keys > common_end):
@@ -133,7 +139,7 @@ def segment_attention_kernel(  # type: ignore[no-untyped-def]
         share = _share(y, v)
         tl.store(shares + slots, share)
         y -= share[:, None] * v
-    if d.gate:
+    if d.gate_column:
         y *= _gates(query, tokens, heads, d)[:, None]
     tl.store(heads_at(out, tokens, heads, d.group * d.kv_width, d), y)
 
@@ -155,10 +161,10 @@ def segment_attention_query_kernel(  # type: ignore[no-untyped-def]
         own_value = own_values(query, tokens, kv_head, d)
         d_share = _share(d_y, own_value)
         d_y -= d_share[:, None] * own_value
-    if d.gate:
+    if d.gate_column:
         gates = _gates(query, tokens, heads, d)
         d_y *= gates[:, None]
-        tl.store(d_query + tokens * d.width + d.gate + heads, mean * (1 - gates))
+        tl.store(d_query + tokens * d.width + d.gate_column + heads, mean * (1 - gates))
     if d.exclude_self:
         tl.store(d_shares + slots, d_share)
     d_y = d_y.to(q.dtype)
@@ -168,7 +174,7 @@ def segment_attention_query_kernel(  # type: ignore[no-untyped-def]
     if d.trick & 2:
         d_y = _in_registers(d_y)
 
-    d_q = tl.zeros([d.rows, d.size], tl.float32)
+    d_q = tl.full([d.rows, d.size], 0, tl.float32)
     for at in range(start, end, d.keys):
         k = _load(key, sequence, at, keys, kv_head, d.keys, d.kv_width, d)
         v = _load(value, sequence, at, keys, kv_head, d.keys, d.value_width, d)
@@ -207,7 +213,7 @@ def segment_attention_key_kernel(  # type: ignore[no-untyped-def]
     # The rows that see all these keys.
     common_start, common_end = (start + d.keys - 1 - keys + queries) * d.group, tl.load(ends + start) * d.group
     last = tl.load(ends + tl.minimum(start + d.keys, keys) - 1) * d.group
-    d_k, d_v = tl.zeros([d.keys, d.size], tl.float32), tl.zeros([d.keys, d.size], tl.float32)
+    d_k, d_v = tl.full([d.keys, d.size], 0, tl.float32), tl.full([d.keys, d.size], 0, tl.float32)
     for at in range(tl.maximum(start - keys + queries, 0) * d.group, last, d.rows):
         q = _load(row_queries, stream, at, rows, 0, d.rows, d.size, d)
         d_y = _load(row_gradients, stream, at, rows, 0, d.rows, d.size, d)
@@ -224,15 +230,15 @@ def segment_attention_key_kernel(  # type: ignore[no-untyped-def]
 
     tokens, inside = sequence.to(tl.int64) * keys + times, (start + tl.arange(0, d.keys) < keys)[:, None]
     if d.rotating:
-        d_k, _ = prepared_backward(d_k, raw(projected + d.key, tokens, kv_head, d), table, times, d)
+        d_k, _ = prepared_backward(d_k, raw(projected + d.key_column, tokens, kv_head, d), table, times, d)
     if d.exclude_self:
-        for member in tl.static_range(d.group):
+        for member in tl.static_range(tl.constexpr(d.group)):
             own_slots = first_slot + times * d.group + member
             z = tl.load(heads_at(out, tokens, kv_head * d.group + member, d.group * d.kv_width, d))
             d_v -= tl.load(shares + own_slots)[:, None] * tl.load(heads_at(gradients, own_slots, 0, d.size, d))
             d_v -= tl.load(d_shares + own_slots)[:, None] * z
     if d.value_silu:
-        before = raw(projected + d.value, tokens, kv_head, d)
+        before = raw(projected + d.value_column, tokens, kv_head, d)
         sigmoid = tl.sigmoid(before)
         d_v *= sigmoid * (1 + before * (1 - sigmoid))
     tl.store(heads_at(d_key, tokens, kv_head, d.d_width, d), d_k, inside)
