@@ -22,8 +22,8 @@ class Tiling(NamedTuple):
     trick: int = 0
 
 
-FORWARD = Tiling(64, 64, 4, 2)
-QUERY_GRADIENT = Tiling(64, 64, 4, 3)
+FORWARD = Tiling(64, 64, 4, 2, 128)
+QUERY_GRADIENT = Tiling(64, 64, 4, 3, 168)
 KEY_GRADIENT = Tiling(128, 64, 4, 2)
 WIDE = Tiling(64, 64, 4, 2)  # heads of 128 leave fewer registers and less shared memory
 _LOG2_E = math.log2(math.e)
@@ -61,24 +61,30 @@ def _results(query: Tensor, d: Layout) -> tuple[Tensor, Tensor]:
     return query.new_empty(batch, queries, d.group * d.kv_width), notes
 
 
+def _by_rows(query: Tensor, d: Layout) -> Tensor:
+    """Room for the query heads of each key head, as the rows of one head."""
+    return query.new_empty(query.shape[0] * d.kv_heads, query.shape[1] * d.group, d.size)
+
+
 def _attend(
-    d: Layout, query: Tensor, key: Tensor, value: Tensor, first: Tensor, gain: Tensor | None, table: Tensor | None
-) -> tuple[Tensor, Tensor]:
+    d: Layout, query: Tensor, key: Tensor, value: Tensor, first: Tensor,
+    gain: Tensor | None = None, table: Tensor | None = None, row_queries: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     out, notes = _results(query, d)
     queries, keys = query.shape[1], key.shape[1]
-    tensors = query, first, gain, table, out, *notes
+    tensors = query, first, gain, table, row_queries, out, *notes
     _launch(tiles.segment_attention_kernel, FORWARD, d, queries * d.group, (key, value), (), *tensors, queries, keys)
     return out, notes
 
 
 def _attend_backward(
     d: Layout, query: Tensor, key: Tensor, value: Tensor, first: Tensor, gain: Tensor | None, table: Tensor | None,
-    out: Tensor, notes: Tensor, d_out: Tensor, d_query: Tensor, d_key: Tensor, d_value: Tensor, frozen: int = 0,
+    row_queries: Tensor, out: Tensor, notes: Tensor, d_out: Tensor,
+    d_query: Tensor, d_key: Tensor, d_value: Tensor, frozen: int = 0,
 ) -> Tensor:  # fmt: skip
     """Fills the three gradients, and returns each row's part of its gain's: (batch, kv_heads, group, queries)."""
     (batch, queries, _), keys, (log_totals, shares) = query.shape, key.shape[1], notes
-    rows = queries * d.group
-    by_row = tuple(query.new_empty(batch * d.kv_heads, rows, d.size) for _ in range(2))
+    rows, by_row = queries * d.group, (row_queries, _by_rows(query, d))
     expected, d_shares, d_gain = (notes.new_empty(batch, d.kv_heads, d.group, queries) for _ in range(3))
     inputs: tuple = query, first, gain, table, out, log_totals, d_out.contiguous()
     rest = *inputs, d_query, d_gain, *by_row, expected, d_shares, queries, keys
@@ -107,7 +113,7 @@ def _separate(query: Tensor, key: Tensor, size: int) -> Layout:
 @torch.library.custom_op("pgolf::segment_attention", mutates_args=())
 def _forward(query: Tensor, key: Tensor, value: Tensor, first: Tensor, size: int, frozen: int) -> tuple[Tensor, Tensor]:
     query, key, value, first = (tensor.contiguous() for tensor in (query, key, value, first))
-    return _attend(_separate(query, key, size), query, key, value, first, None, None)
+    return _attend(_separate(query, key, size), query, key, value, first)
 
 
 def _gradients(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -121,7 +127,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     query, key, value, first = (tensor.contiguous() for tensor in (query, key, value, first))
     d, gradients = _separate(query, key, size), _gradients(query, key)
-    _attend_backward(d, query, key, value, first, None, None, out, notes, d_out, *gradients, frozen)
+    _attend_backward(d, query, key, value, first, None, None, _by_rows(query, d), out, notes, d_out, *gradients, frozen)
     return gradients
 
 
@@ -162,11 +168,11 @@ def _packed(projected: Tensor, gain: Tensor, heads: Heads) -> Layout:
     )  # fmt: skip
 
 
-def _prepared(projected: Tensor, d: Layout) -> tuple[Tensor, Tensor]:
-    """The rotation's table, and the keys, with the values after them if those differ from the projection's."""
+def _prepared(projected: Tensor, d: Layout) -> tuple[Tensor, Tensor, Tensor]:
+    """The rotation's table; the queries; and the keys, followed by the values if those differ from the projection's."""
     batch, length, _ = projected.shape
     table = projected.new_empty(length, d.rotating, dtype=torch.float32)
-    return table, projected.new_empty(1 + d.value_silu, batch, length, d.kv_width)
+    return table, _by_rows(projected, d), projected.new_empty(1 + d.value_silu, batch, length, d.kv_width)
 
 
 def _keys_and_values(projected: Tensor, made: Tensor, d: Layout) -> tuple[Tensor, Tensor]:
@@ -177,14 +183,14 @@ def _keys_and_values(projected: Tensor, made: Tensor, d: Layout) -> tuple[Tensor
 def _projected(
     projected: Tensor, gain: Tensor, first: Tensor,
     kv_heads: int, size: int, rotating: int, base: float, value_silu: bool, exclude_self: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     projected, (batch, length, _) = projected.contiguous(), projected.shape
     d = _packed(projected, gain, Heads(kv_heads, size, rotating, base, value_silu, exclude_self))
-    table, made = _prepared(projected, d)
+    table, rows, made = _prepared(projected, d)
     (key, value), count = _keys_and_values(projected, made, d), -(-length // d.keys)
     segment_attention_table_kernel[count,](table, length, math.log(base), d)
     segment_attention_prepare_kernel[kv_heads, count, batch](projected, table, key, value, length, d)
-    return *_attend(d, projected, key, value, first.contiguous(), gain, table), table, made
+    return *_attend(d, projected, key, value, first.contiguous(), gain, table, rows), table, rows, made
 
 
 @_projected.register_fake
@@ -195,15 +201,17 @@ def _(projected: Tensor, gain: Tensor, first: Tensor, *heads: Any) -> tuple[Tens
 
 @torch.library.custom_op("pgolf::projected_attention_backward", mutates_args=())
 def _projected_backward(
-    projected: Tensor, gain: Tensor, first: Tensor, out: Tensor, notes: Tensor, table: Tensor, made: Tensor,
-    d_out: Tensor, kv_heads: int, size: int, rotating: int, base: float, value_silu: bool, exclude_self: bool,
+    projected: Tensor, gain: Tensor, first: Tensor, out: Tensor, notes: Tensor, table: Tensor, rows: Tensor,
+    made: Tensor, d_out: Tensor,
+    kv_heads: int, size: int, rotating: int, base: float, value_silu: bool, exclude_self: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     projected, d_projected = projected.contiguous(), projected.new_empty(projected.shape)
     d = _packed(projected, gain, Heads(kv_heads, size, rotating, base, value_silu, exclude_self))
     if d.gate_column:
         d_projected[..., d.gate_column :] = 0  # for the padding
-    inputs = projected, *_keys_and_values(projected, made, d), first.contiguous(), gain, table, out, notes, d_out
-    d_gain = _attend_backward(d, *inputs, d_projected, d_projected[..., d.key_column :], d_projected[..., d.value_column :])
+    inputs = projected, *_keys_and_values(projected, made, d), first.contiguous(), gain, table, rows, out, notes, d_out
+    gradients = d_projected, d_projected[..., d.key_column :], d_projected[..., d.value_column :]
+    d_gain = _attend_backward(d, *inputs, *gradients)
     return d_projected, d_gain.sum((0, 3)).flatten()
 
 

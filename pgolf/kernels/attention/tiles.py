@@ -50,11 +50,24 @@ def _first_row(d: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _seen(first: tl.tensor, queries: int, keys: int, d: tl.constexpr) -> tuple:
-    """The run of keys that any of this program's rows sees, and the run that they all see."""
+def _seen(first: tl.tensor, times: tl.tensor, queries: int, keys: int, d: tl.constexpr) -> tuple:
+    """The run of keys that any of this program's rows sees, and what `_masked` needs."""
     early, late = _first_row(d) // d.group, tl.minimum((_first_row(d) + d.rows - 1) // d.group, queries - 1)
-    first += tl.program_id(2) * queries
-    return tl.load(first + early), late + keys - queries + 1, tl.load(first + late), early + keys - queries + 1
+    first, ahead = first + tl.program_id(2) * queries, keys - queries + 1
+    visible = tl.load(first + times), times + ahead, tl.load(first + late), early + ahead
+    return tl.load(first + early), late + ahead, visible
+
+
+@triton.jit
+def _masked(scores: tl.tensor, at: tl.tensor, visible: tl.tuple) -> tl.tensor:
+    """Columns count from `at`. `visible` has the run of them for each row, and then the run that all rows share."""
+    starts, ends, common_start, common_end = visible
+    columns = tl.arange(0, scores.shape[1])
+    if at < common_start:
+        scores = tl.where(columns >= starts[:, None] - at, scores, -float("inf"))
+    if at + scores.shape[1] > common_end:
+        scores = tl.where(columns < ends[:, None] - at, scores, -float("inf"))
+    return scores
 
 
 @triton.jit
@@ -65,17 +78,15 @@ def _in_registers(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _queries(
-    query: tl.tensor, gain: tl.tensor, table: tl.tensor, times: tl.tensor, tokens: tl.tensor, heads: tl.tensor,
-    d: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    q = raw(query, tokens, heads, d)
-    if d.rotating:
-        q = rotated(q, table, times, 1, d) * (inverse_rms(q) * tl.load(gain + heads))[:, None]
-    q = q.to(query.dtype.element_ty)
-    if d.trick & 1:
-        q = _in_registers(q)
-    return q
+def _kept(x: tl.tensor, rows: tl.tensor, slots: tl.tensor, registers: tl.constexpr, d: tl.constexpr) -> tl.tensor:
+    """Stores a tile for later kernels, and reads it back: Triton feeds a computed tile to the tensor cores slowly."""
+    pointers = heads_at(rows, slots, 0, d.size, d)
+    tl.store(pointers, x)
+    if registers:
+        return _in_registers(x.to(rows.dtype.element_ty))
+    else:
+        tl.debug_barrier()
+        return tl.load(pointers)
 
 
 @triton.jit
@@ -90,19 +101,14 @@ def _share(x: tl.tensor, v: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _mix(
-    q: tl.tensor, key: tl.tensor, value: tl.tensor, lowest: tl.tensor, own: tl.tensor, seen: tl.tuple, keys: int,
-    bounded: tl.constexpr, d: tl.constexpr,
+    q: tl.tensor, key: tl.tensor, value: tl.tensor, keys: int, start: tl.tensor, end: tl.tensor, visible: tl.tuple,
+    sums: tl.tuple, bounded: tl.constexpr, d: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """The weighted sum of values, the sum of weights, and the logit whose weight is 1."""
+    """Adds to `sums`: the weighted sum of values, the sum of weights, and the logit whose weight is 1."""
     kv_head, sequence = tl.program_id(0), tl.program_id(2)
-    start, end, common_start, common_end = seen
-    peak, total = tl.full([d.rows], 0 if bounded else -1e30, tl.float32), tl.full([d.rows], 0, tl.float32)
-    mixed, partial = tl.full([d.rows, d.size], 0, tl.float32), tl.full([d.rows, 8], 0, tl.float32)
+    mixed, total, peak = sums
     for at in range(start, end, d.keys):
-        scores = tl.dot(q, _load(key, sequence, at, keys, kv_head, d.keys, d.kv_width, d).T)
-        if (at < common_start) | (at + d.keys > common_end):
-            sources = tl.arange(0, d.keys)
-            scores = tl.where((sources >= lowest[:, None] - at) & (sources <= own[:, None] - at), scores, -float("inf"))
+        scores = _masked(tl.dot(q, _load(key, sequence, at, keys, kv_head, d.keys, d.kv_width, d).T), at, visible)
         if bounded:
             weights = tl.exp2(scores)
         else:
@@ -111,27 +117,32 @@ def _mix(
             peak, total, mixed = higher, total * kept, mixed * kept[:, None]
         v = _load(value, sequence, at, keys, kv_head, d.keys, d.value_width, d)
         mixed = tl.dot(weights.to(v.dtype), v, mixed)
-        if bounded and d.trick & 8:  # columns 8 apart lie in one thread
-            partial += tl.sum(weights.reshape(d.rows, d.keys // 8, 8), 1)
-        else:
-            total += tl.sum(weights, 1)
-    if bounded and d.trick & 8:
-        total = tl.sum(partial, 1)
+        total += tl.sum(weights, 1)
     return mixed, total, peak
 
 
 @triton.jit(do_not_specialize=["queries", "keys"])
 def segment_attention_kernel(  # type: ignore[no-untyped-def]
-    key, value, query, first, gain, table, out, log_totals, shares, queries, keys, d: tl.constexpr
+    key, value, query, first, gain, table, row_queries, out, log_totals, shares, queries, keys, d: tl.constexpr
 ):
     times, tokens, heads, slots = _rows(queries, d)
-    lowest, own, seen = tl.load(first + tokens), times + keys - queries, _seen(first, queries, keys, d)
-    q = _queries(query, gain, table, times, tokens, heads, d)
-    # Normalised queries and keys bound the logits. Unless the gain is large, softmax then needs no running maximum.
-    if d.rotating > 0 and d.trick & 4 == 0 and tl.max(tl.abs(tl.load(gain + heads))) * d.size < _SAFE_LOGIT:
-        mixed, total, peak = _mix(q, key, value, lowest, own, seen, keys, True, d)
+    start, end, visible = _seen(first, times, queries, keys, d)
+    if d.rotating:
+        x = raw(query, tokens, heads, d)
+        x = rotated(x, table, times, 1, d) * (inverse_rms(x) * tl.load(gain + heads))[:, None]
+        q = _kept(x, row_queries, slots, d.trick & 1, d)
     else:
-        mixed, total, peak = _mix(q, key, value, lowest, own, seen, keys, False, d)
+        q = tl.load(heads_at(query, tokens, heads, d.width, d))
+    mixed, total = tl.full([d.rows, d.size], 0, tl.float32), tl.full([d.rows], 0, tl.float32)
+    peak = tl.full([d.rows], -1e30, tl.float32)
+    if d.rotating > 0 and d.trick & 4 == 0:
+        # Normalised queries and keys bound the logits. Unless a gain is large, softmax then needs no running maximum.
+        bounded = tl.max(tl.abs(tl.load(gain + heads))) * d.size < _SAFE_LOGIT
+        # Of two loops, one is empty. In two branches, ptxas would wait for each step of each product.
+        middle, peak = tl.where(bounded, end, start), tl.where(bounded, 0.0, peak)
+        mixed, total, peak = _mix(q, key, value, keys, start, middle, visible, (mixed, total, peak), True, d)
+        start = middle
+    mixed, total, peak = _mix(q, key, value, keys, start, end, visible, (mixed, total, peak), False, d)
     tl.store(log_totals + slots, peak + tl.log2(total))
     y = mixed * (1 / total)[:, None]
     if d.exclude_self:
@@ -149,40 +160,43 @@ def segment_attention_query_kernel(  # type: ignore[no-untyped-def]
     key, value, query, first, gain, table, out, log_totals, d_out, d_query, d_gain,
     row_queries, row_gradients, expected, d_shares, queries, keys, d: tl.constexpr,
 ):  # fmt: skip
-    """The gradients of queries, gains and gates. For the keys' kernel it leaves each row's q, dy, dy·y and e."""
+    """The gradients of queries, gains and gates. For the keys' kernel it leaves each row's dy, dy·y and e."""
     kv_head, sequence = tl.program_id(0), tl.program_id(2)
     times, tokens, heads, slots = _rows(queries, d)
-    lowest, own, log_total = tl.load(first + tokens), times + keys - queries, tl.load(log_totals + slots)
-    start, end, common_start, common_end = _seen(first, queries, keys, d)
-    d_y = tl.load(heads_at(d_out, tokens, heads, d.group * d.kv_width, d)).to(tl.float32)
+    start, end, visible = _seen(first, times, queries, keys, d)
+    log_total = tl.load(log_totals + slots)
+    d_z = tl.load(heads_at(d_out, tokens, heads, d.group * d.kv_width, d))
+    d_y = d_z.to(tl.float32)
     mean = tl.sum(d_y * tl.load(heads_at(out, tokens, heads, d.group * d.kv_width, d)), 1)
-    q = _queries(query, gain, table, times, tokens, heads, d)
+    if d.rotating:
+        q = tl.load(heads_at(row_queries, slots, 0, d.size, d))
+    else:
+        q = tl.load(heads_at(query, tokens, heads, d.width, d))
+        tl.store(heads_at(row_queries, slots, 0, d.size, d), q)
+    if d.trick & 1:
+        q = _in_registers(q)
     if d.exclude_self:
         own_value = own_values(query, tokens, kv_head, d)
         d_share = _share(d_y, own_value)
+        tl.store(d_shares + slots, d_share)
         d_y -= d_share[:, None] * own_value
     if d.gate_column:
         gates = _gates(query, tokens, heads, d)
         d_y *= gates[:, None]
         tl.store(d_query + tokens * d.width + d.gate_column + heads, mean * (1 - gates))
-    if d.exclude_self:
-        tl.store(d_shares + slots, d_share)
-    d_y = d_y.to(q.dtype)
-    tl.store(heads_at(row_queries, slots, 0, d.size, d), q)
-    tl.store(heads_at(row_gradients, slots, 0, d.size, d), d_y)
     tl.store(expected + slots, mean)
-    if d.trick & 2:
-        d_y = _in_registers(d_y)
+    if d.exclude_self or d.gate_column > 0 or d.trick & 2 > 0:
+        d_y = _kept(d_y, row_gradients, slots, d.trick & 2, d)
+    else:
+        d_y = d_z
+        tl.store(heads_at(row_gradients, slots, 0, d.size, d), d_z)
 
     d_q = tl.full([d.rows, d.size], 0, tl.float32)
     for at in range(start, end, d.keys):
         k = _load(key, sequence, at, keys, kv_head, d.keys, d.kv_width, d)
         v = _load(value, sequence, at, keys, kv_head, d.keys, d.value_width, d)
         scores, d_weights = tl.dot(q, k.T), tl.dot(d_y, v.T)
-        weights = tl.exp2(scores * d.scale - log_total[:, None])
-        if (at < common_start) | (at + d.keys > common_end):
-            sources = tl.arange(0, d.keys)
-            weights = tl.where((sources >= lowest[:, None] - at) & (sources <= own[:, None] - at), weights, 0.0)
+        weights = tl.exp2(_masked(scores, at, visible) * d.scale - log_total[:, None])
         d_q = tl.dot((weights * (d_weights - mean[:, None])).to(k.dtype), k, d_q)
     d_q *= d.scale * _LN_2
 
@@ -209,21 +223,23 @@ def segment_attention_key_kernel(  # type: ignore[no-untyped-def]
     times = tl.minimum(start + tl.arange(0, d.keys), keys - 1)
     stream, rows = sequence * d.kv_heads + kv_head, queries * d.group
     ends, first_slot = ends + sequence * keys, stream.to(tl.int64) * rows
-    own, end = (times - keys + queries) * d.group, tl.load(ends + times) * d.group
-    # The rows that see all these keys.
+    owners = (times - keys + queries) * d.group
     common_start, common_end = (start + d.keys - 1 - keys + queries) * d.group, tl.load(ends + start) * d.group
+    visible = owners, tl.load(ends + times) * d.group, common_start, common_end
     last = tl.load(ends + tl.minimum(start + d.keys, keys) - 1) * d.group
     d_k, d_v = tl.full([d.keys, d.size], 0, tl.float32), tl.full([d.keys, d.size], 0, tl.float32)
     for at in range(tl.maximum(start - keys + queries, 0) * d.group, last, d.rows):
         q = _load(row_queries, stream, at, rows, 0, d.rows, d.size, d)
         d_y = _load(row_gradients, stream, at, rows, 0, d.rows, d.size, d)
-        offsets = tl.arange(0, d.rows)
-        slots, exist = first_slot + at + offsets, at + offsets < rows
-        scores, d_weights = tl.dot(k, q.T), tl.dot(v, d_y.T)
-        weights = tl.exp2(scores * d.scale - tl.load(log_totals + slots, exist, 0.0))
-        if (at < common_start) | (at + d.rows > common_end):
-            weights = tl.where((offsets >= own[:, None] - at) & (offsets < end[:, None] - at), weights, 0.0)
+        offsets = at + tl.arange(0, d.rows)
+        slots, exist = first_slot + offsets, offsets < rows
+        scores = tl.dot(k, q.T)
+        if d.trick & 8 == 0:
+            d_weights = tl.dot(v, d_y.T)
+        weights = tl.exp2(_masked(scores, at, visible) * d.scale - tl.load(log_totals + slots, exist, 0.0))
         d_v = tl.dot(weights.to(q.dtype), d_y, d_v)
+        if d.trick & 8:
+            d_weights = tl.dot(v, d_y.T)
         d_scores = weights * (d_weights - tl.load(expected + slots, exist, 0.0))
         d_k = tl.dot(d_scores.to(q.dtype), q, d_k)
     d_k *= d.scale * _LN_2
