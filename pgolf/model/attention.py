@@ -110,13 +110,15 @@ class AttentionMixer(Mixer):
         if segments is not None and state is not None:  # a state may have more room than there have been tokens
             segments = segments._replace(reach=segments.reach.minimum(positions))
         y, keys, values = self._attend(query, key, value, segments, state)
-        gates = None if self.gate is None else small_gate(x, settings.gate_scale * self.gate)
+        gates = None
+        if self.gate is not None and settings.gate_scale:
+            gates = small_gate(x, settings.gate_scale * self.gate)
         kind = KVCache if state is None else type(state)
         return finished(y, value, gates, self.heads), kind(keys, values, following)
 
     def _joined_weights(self) -> Tensor:
         weights: list[Tensor] = [self.query.weight, self.key.weight, self.value.weight]
-        if self.gate is not None:
+        if self.gate is not None and self.settings.gate_scale:
             padding = 0, self.query.in_features - GATE_CHANNELS, 0, -len(self.gate) % _ALIGNED_COLUMNS
             weights.append(F.pad(self.settings.gate_scale * self.gate, padding).to(self.query.weight.dtype))
         return torch.cat(weights)

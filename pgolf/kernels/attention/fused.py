@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
 
 FORWARD = Tiling(64, 64, 4, 2, 128)
 QUERY_GRADIENT = Tiling(64, 64, 4, 3, 168)
-KEY_GRADIENT = Tiling(128, 64, 4, 2)
+KEY_GRADIENT = Tiling(128, 64, 4, 2, None, 8)
 WIDE = Tiling(64, 64, 4, 2)  # heads of 128 leave fewer registers and less shared memory
 _LOG2_E = math.log2(math.e)
 

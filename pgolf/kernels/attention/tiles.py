@@ -236,7 +236,7 @@ def segment_attention_key_kernel(  # type: ignore[no-untyped-def]
         scores = tl.dot(k, q.T)
         if d.trick & 8 == 0:
             d_weights = tl.dot(v, d_y.T)
-        weights = tl.exp2(_masked(scores, at, visible) * d.scale - tl.load(log_totals + slots, exist, 0.0))
+        weights = tl.exp2(_masked(scores * d.scale - tl.load(log_totals + slots, exist, 0.0), at, visible))
         d_v = tl.dot(weights.to(q.dtype), d_y, d_v)
         if d.trick & 8:
             d_weights = tl.dot(v, d_y.T)
