@@ -101,7 +101,7 @@ class AttentionMixer(Mixer):
             # The compiler removes what follows if the state is dropped. The copy lets a kept state free `projected`.
             query, key, value, _ = split(projected, self.query_gain, self.heads)
             _, key, value = prepared(query, key, value.contiguous(), self.query_gain, positions, self.heads)
-            return y, KVCache(key, value, following)
+            return y, KVCache(key.transpose(1, 2), value.transpose(1, 2), following)
 
         query, key, value = self.query(x), self.key(x), self.value(x)
         if value_embeddings is not None:
@@ -109,7 +109,9 @@ class AttentionMixer(Mixer):
         query, key, value = prepared(query, key, value, self.query_gain, positions, self.heads)
         if segments is not None and state is not None:  # a state may have more room than there have been tokens
             segments = segments._replace(reach=segments.reach.minimum(positions))
-        y, keys, values = self._attend(query, key, value, segments, state)
+        y, keys, values = self._attend(
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), segments, state
+        )
         gates = None
         if self.gate is not None and settings.gate_scale:
             gates = small_gate(x, settings.gate_scale * self.gate)

@@ -29,22 +29,21 @@ def split(projected: Tensor, gain: Tensor, heads: Heads) -> tuple[Tensor, ...]:
 def prepared(
     query: Tensor, key: Tensor, value: Tensor, gain: Tensor, positions: Tensor, heads: Heads
 ) -> tuple[Tensor, ...]:
-    """From flat products to what attention reads: (batch, heads, time, channels)."""
+    """From flat products to queries, keys and values that are (batch, time, heads, channels)."""
     query, key, value = (tensor.unflatten(-1, (-1, heads.size)) for tensor in (query, key, value))
     if heads.value_silu:
         value = F.silu(value)
     table = rotation(positions, heads.size, heads.rotating, heads.base)
     query = (rotate(rms_norm(query), table) * gain[:, None]).to(value.dtype)
-    key = rotate(rms_norm(key), table).to(value.dtype)
-    return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return query, rotate(rms_norm(key), table).to(value.dtype), value
 
 
 def finished(y: Tensor, value: Tensor, gates: Tensor | None, heads: Heads) -> Tensor:
-    """From attention's result and values, with heads before time, to a flat output. `gates` is (batch, time, heads)."""
+    """From attention's result, which has heads before time, to a flat output. `gates` is (batch, time, heads)."""
     y = y.transpose(1, 2)
     if heads.exclude_self:
         grouped = y.unflatten(2, (heads.kv_heads, -1))
-        own = F.normalize(value.transpose(1, 2).float(), dim=-1)[:, :, :, None]
+        own = F.normalize(value.float(), dim=-1)[:, :, :, None]
         y = (grouped - (grouped * own).sum(-1, keepdim=True) * own).flatten(2, 3).to(y.dtype)
     return (y if gates is None else y * gates[..., None]).flatten(2)
 
@@ -55,4 +54,5 @@ def projected_attention(projected: Tensor, gain: Tensor, reach: Tensor, span: in
     positions = torch.arange(projected.shape[1], device=projected.device)[None]
     query, key, value = prepared(query, key, value, gain, positions, heads)
     gates = logits[..., : len(gain)].sigmoid() if logits.shape[2] else None
-    return finished(segment_attention(query, key, value, reach, span), value, gates, heads)
+    y = segment_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), reach, span)
+    return finished(y, value, gates, heads)
