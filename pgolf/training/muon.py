@@ -2,29 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import cycle
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from pgolf.kernels.muon import Coefficients, load_muon
 from pgolf.system import collectives, ranks
 from pgolf.system.collectives import Later
-
-Coefficients = Sequence[Sequence[float]]  # (a, b, c) for each step of the iteration
-
-
-def orthogonalise(matrices: Tensor, coefficients: Coefficients) -> Tensor:
-    """Bring the singular values of each of (count, rows, columns) close to 1."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-7)
-    for a, b, c in coefficients:
-        gram = x @ x.mT
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, factor, x, beta=a)
-    return x.mT if tall else x
 
 
 def normalise_neurons(updates: Tensor, second_moment: Tensor, beta: float) -> Tensor:
@@ -70,12 +56,9 @@ class Muon:
     def updates(self, gradients: list[Later], momentum: float) -> list[Later]:
         updates = []
         for index, (velocity, arrived) in enumerate(zip(self.velocities, gradients, strict=True)):
-            gradient = arrived()
-            torch.add(gradient, velocity, alpha=momentum, out=velocity)
-            update = gradient.add_(velocity, alpha=momentum).to(self.dtype)
-            if self.equalise_rows:
-                update = F.normalize(update, dim=-1, eps=1e-7)
-            update = orthogonalise(update, self.coefficients)
+            kernels = load_muon(velocity.device)
+            update = kernels.nesterov(arrived(), velocity, momentum, self.equalise_rows, self.dtype)
+            update = kernels.orthogonalise(update, self.coefficients)
             if self.normuon_beta is not None:
                 update = normalise_neurons(update, self.second_moments[index], self.normuon_beta)
             updates.append(collectives.gather(update, len(self.buckets[index])))
