@@ -23,7 +23,7 @@ from pgolf.model.parts import Matrix, Mixer, MixerSettings, Size
 from pgolf.settings import Natural, Positive, added
 from pgolf.system.runtime import Runtime
 
-_ALIGNED_COLUMNS = 64  # so that each head of each token starts a cache line
+_ALIGNED_COLUMNS = 32  # cuBLAS takes 1,056 columns as fast as 1,024, and 1,032 or 1,088 more slowly
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,10 @@ class AttentionMixer(Mixer):
         if settings.window is not None:
             segments = _within(settings.window, segments, x)
         fusable = state is None and value_embeddings is None and all(map(_is_bare, (self.query, self.key, self.value)))
-        if self.projected_attention and fusable and segments is not None and segments.bounds is None:
+        if self.projected_attention is not None and fusable and (segments is None or segments.bounds is None):
+            reach, span, _ = Segments(positions.expand(x.shape[:2]), x.shape[1]) if segments is None else segments
             projected = F.linear(x, self._joined_weights())
-            y = self.projected_attention(projected, self.query_gain, segments.reach, segments.span, self.heads)
+            y = self.projected_attention(projected, self.query_gain, reach, span, self.heads)
             # The compiler removes what follows if the state is dropped. The copy lets a kept state free `projected`.
             query, key, value, _ = split(projected, self.query_gain, self.heads)
             _, key, value = prepared(query, key, value.contiguous(), self.query_gain, positions, self.heads)

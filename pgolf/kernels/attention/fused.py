@@ -19,12 +19,11 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
-    trick: int = 0
 
 
-FORWARD = Tiling(64, 64, 4, 2, 128)
+FORWARD = Tiling(64, 64, 4, 3, 168)
 QUERY_GRADIENT = Tiling(64, 64, 4, 3, 168)
-KEY_GRADIENT = Tiling(128, 64, 4, 2, None, 8)
+KEY_GRADIENT = Tiling(128, 64, 4, 2)
 WIDE = Tiling(64, 64, 4, 2)  # heads of 128 leave fewer registers and less shared memory
 _LOG2_E = math.log2(math.e)
 
@@ -48,7 +47,7 @@ def _launch(kernel: Any, tiling: Tiling, d: Layout, over: int, by_key: tuple, by
     kernel[d.kv_heads, -(-over // (tiling.keys if by_row else tiling.rows)), len(key)](
         _source(key, d.kv_width, tiling.keys, d.size), _source(value, d.value_width, tiling.keys, d.size),
         *(_source(tensor, d.size, tiling.rows, d.size) for tensor in by_row),
-        *rest, replace(d, rows=tiling.rows, keys=tiling.keys, trick=tiling.trick),
+        *rest, replace(d, rows=tiling.rows, keys=tiling.keys),
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
 

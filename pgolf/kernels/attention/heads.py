@@ -35,7 +35,6 @@ class Layout:
 
     rows: int = 64  # queries in a tile
     keys: int = 64
-    trick: int = 0
 
 
 @triton.jit

@@ -71,22 +71,12 @@ def _masked(scores: tl.tensor, at: tl.tensor, visible: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _in_registers(x: tl.tensor) -> tl.tensor:
-    """A product's result stays in registers, where the tensor cores read it without using shared memory."""
-    channels = tl.arange(0, x.shape[1])
-    return tl.dot(x, (channels[:, None] == channels).to(x.dtype)).to(x.dtype)
-
-
-@triton.jit
-def _kept(x: tl.tensor, rows: tl.tensor, slots: tl.tensor, registers: tl.constexpr, d: tl.constexpr) -> tl.tensor:
+def _kept(x: tl.tensor, rows: tl.tensor, slots: tl.tensor, d: tl.constexpr) -> tl.tensor:
     """Stores a tile for later kernels, and reads it back: Triton feeds a computed tile to the tensor cores slowly."""
     pointers = heads_at(rows, slots, 0, d.size, d)
     tl.store(pointers, x)
-    if registers:
-        return _in_registers(x.to(rows.dtype.element_ty))
-    else:
-        tl.debug_barrier()
-        return tl.load(pointers)
+    tl.debug_barrier()
+    return tl.load(pointers)
 
 
 @triton.jit
@@ -130,12 +120,12 @@ def segment_attention_kernel(  # type: ignore[no-untyped-def]
     if d.rotating:
         x = raw(query, tokens, heads, d)
         x = rotated(x, table, times, 1, d) * (inverse_rms(x) * tl.load(gain + heads))[:, None]
-        q = _kept(x, row_queries, slots, d.trick & 1, d)
+        q = _kept(x, row_queries, slots, d)
     else:
         q = tl.load(heads_at(query, tokens, heads, d.width, d))
     mixed, total = tl.full([d.rows, d.size], 0, tl.float32), tl.full([d.rows], 0, tl.float32)
     peak = tl.full([d.rows], -1e30, tl.float32)
-    if d.rotating > 0 and d.trick & 4 == 0:
+    if d.rotating:
         # Normalised queries and keys bound the logits. Unless a gain is large, softmax then needs no running maximum.
         bounded = tl.max(tl.abs(tl.load(gain + heads))) * d.size < _SAFE_LOGIT
         # Of two loops, one is empty. In two branches, ptxas would wait for each step of each product.
@@ -173,8 +163,6 @@ def segment_attention_query_kernel(  # type: ignore[no-untyped-def]
     else:
         q = tl.load(heads_at(query, tokens, heads, d.width, d))
         tl.store(heads_at(row_queries, slots, 0, d.size, d), q)
-    if d.trick & 1:
-        q = _in_registers(q)
     if d.exclude_self:
         own_value = own_values(query, tokens, kv_head, d)
         d_share = _share(d_y, own_value)
@@ -185,8 +173,8 @@ def segment_attention_query_kernel(  # type: ignore[no-untyped-def]
         d_y *= gates[:, None]
         tl.store(d_query + tokens * d.width + d.gate_column + heads, mean * (1 - gates))
     tl.store(expected + slots, mean)
-    if d.exclude_self or d.gate_column > 0 or d.trick & 2 > 0:
-        d_y = _kept(d_y, row_gradients, slots, d.trick & 2, d)
+    if d.exclude_self or d.gate_column > 0:
+        d_y = _kept(d_y, row_gradients, slots, d)
     else:
         d_y = d_z
         tl.store(heads_at(row_gradients, slots, 0, d.size, d), d_z)
@@ -216,10 +204,6 @@ def segment_attention_key_kernel(  # type: ignore[no-untyped-def]
     kv_head, start, sequence = tl.program_id(0), frozen + tl.program_id(1) * d.keys, tl.program_id(2)
     k = _load(key, sequence, start, keys, kv_head, d.keys, d.kv_width, d)
     v = _load(value, sequence, start, keys, kv_head, d.keys, d.value_width, d)
-    if d.trick & 1:
-        k = _in_registers(k)
-    if d.trick & 2:
-        v = _in_registers(v)
     times = tl.minimum(start + tl.arange(0, d.keys), keys - 1)
     stream, rows = sequence * d.kv_heads + kv_head, queries * d.group
     ends, first_slot = ends + sequence * keys, stream.to(tl.int64) * rows
@@ -234,12 +218,10 @@ def segment_attention_key_kernel(  # type: ignore[no-untyped-def]
         offsets = at + tl.arange(0, d.rows)
         slots, exist = first_slot + offsets, offsets < rows
         scores = tl.dot(k, q.T)
-        if d.trick & 8 == 0:
-            d_weights = tl.dot(v, d_y.T)
+        # With the mask before the scaling, ptxas would wait for each step of each product.
         weights = tl.exp2(_masked(scores * d.scale - tl.load(log_totals + slots, exist, 0.0), at, visible))
         d_v = tl.dot(weights.to(q.dtype), d_y, d_v)
-        if d.trick & 8:
-            d_weights = tl.dot(v, d_y.T)
+        d_weights = tl.dot(v, d_y.T)  # any earlier, and registers would spill
         d_scores = weights * (d_weights - tl.load(expected + slots, exist, 0.0))
         d_k = tl.dot(d_scores.to(q.dtype), q, d_k)
     d_k *= d.scale * _LN_2
