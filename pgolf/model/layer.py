@@ -61,7 +61,8 @@ class Layer(nn.Module):
             keep, of_mixer, of_mlp = shares
             x = keep[0] * x + of_mixer[0] * mixed + of_mlp[0] * fed
             return x, keep[1] * second + of_mixer[1] * mixed + of_mlp[1] * fed, state
-        if fused_residual := getattr(mlp, "fused_residual", None):
+        fused_residual = getattr(mlp, "fused_residual", None)
+        if fused_residual is not None:
             return fused_residual(x, mixed, self.gain, self.mlp_scale), None, state
         x = x + mixed
         return x + self._feed(mlp, x), None, state

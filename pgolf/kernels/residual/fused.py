@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
 
 
 FORWARD = Tiling(2048, 4)
-BACKWARD = Tiling(1024, 4, 3, 4)
+BACKWARD = Tiling(512, 1, 3, 8)
 _EPS = tl.constexpr(EPS)
 
 
