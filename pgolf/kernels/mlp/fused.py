@@ -5,29 +5,17 @@ times the slope, and the sign rides in the last bit of h. That bit costs less ac
 it, as the plain MLP does.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pgolf.kernels.norm import EPS
+from pgolf.kernels.product import LAUNCH, TILE, by_halves, operands, product_halves, tiles_of
 
-
-class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    programs_per_core: int = 1
-
-
-FORWARD = Tiling(128, 128, 32, 4, 4, 2)
-# Triton 3.5, that of torch 2.9, gives the kernel one more buffer, and five stages no longer fit in shared memory.
-BACKWARD = Tiling(128, 128, 64, 8, 5 if torch.__version__ >= "2.10" else 4)
+_PROGRAMS_PER_CORE = 2
 
 
 @triton.jit
@@ -48,36 +36,28 @@ def _derivative(hidden, slope):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def product_kernel(  # type: ignore[no-untyped-def]
-    left, right, hidden, out, rows, slope,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BACKWARD: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, TILE_DEPTH: tl.constexpr,
-):  # fmt: skip
+    left, right, hidden, out, rows, slope, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BACKWARD: tl.constexpr
+):
     """out = φ(left rightᵀ), or backward, out = (left rightᵀ) ⊙ φ'. Each program stays and takes tile after tile."""
-    across: tl.constexpr = (COLUMNS + TILE_COLUMNS - 1) // TILE_COLUMNS
-    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, TILE_ROWS) * across, tl.num_programs(0), flatten=True):
-        row, column = tile // across * TILE_ROWS, tile % across * TILE_COLUMNS
-        total = tl.zeros([TILE_ROWS, TILE_COLUMNS], tl.float32)
-        for depth in range(0, DEPTH, TILE_DEPTH):
-            total = tl.dot(left.load([row, depth]), right.load([column, depth]).T, total)
-        if BACKWARD:
-            out.store([row, column], (total * _derivative(hidden.load([row, column]), slope)).to(out.dtype))
-        else:
-            out.store([row, column], _activate(total, slope, out.dtype))
+    across: tl.constexpr = (COLUMNS + TILE - 1) // TILE
+    # Flattening would give `hidden` buffers of its own, and leave no room for a second program.
+    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, TILE) * across, tl.num_programs(0), flatten=not BACKWARD):
+        row, column = tile // across * TILE, tile % across * TILE
+        halves = product_halves(left, right, row, column, DEPTH)
+        for half in tl.static_range(2):
+            place = [row, column + half * (TILE // 2)]
+            if BACKWARD:
+                out.store(place, (halves[half] * _derivative(hidden.load(place), slope)).to(out.dtype))
+            else:
+                out.store(place, _activate(halves[half], slope, out.dtype))
 
 
 def _product(left: Tensor, right: Tensor, hidden: Tensor | None, slope: float) -> Tensor:
-    tiling = FORWARD if hidden is None else BACKWARD
     out = left.new_empty(len(left), len(right))
-    tile = [tiling.rows, tiling.columns]
-    tiles = triton.cdiv(len(left), tiling.rows) * triton.cdiv(len(right), tiling.columns)
-    cores = torch.cuda.get_device_properties(left.device).multi_processor_count if left.is_cuda else 2
-    product_kernel[(min(tiles, cores * tiling.programs_per_core),)](
-        TensorDescriptor.from_tensor(left.contiguous(), [tiling.rows, tiling.depth]),
-        TensorDescriptor.from_tensor(right.contiguous(), [tiling.columns, tiling.depth]),
-        None if hidden is None else TensorDescriptor.from_tensor(hidden, tile),
-        TensorDescriptor.from_tensor(out, tile),
-        len(left), slope, *right.shape, hidden is not None, *tile, tiling.depth,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+    cores = torch.cuda.get_device_properties(left.device).multi_processor_count if left.is_cuda else 1
+    product_kernel[(min(tiles_of(out), _PROGRAMS_PER_CORE * cores),)](
+        *operands(left, right), None if hidden is None else by_halves(hidden), by_halves(out),
+        len(left), slope, *right.shape, hidden is not None, **LAUNCH,
     )  # fmt: skip
     return out
 

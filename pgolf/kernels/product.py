@@ -1,0 +1,34 @@
+"""Tiles of a matrix product on Hopper, for kernels that do more with each tile before they store it.
+
+A tile is stored half by half. Two programs then fit in a multiprocessor's shared memory, and one multiplies while the
+other finishes its tile.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+TILE, _TILE_DEPTH = tl.constexpr(128), tl.constexpr(64)
+LAUNCH = {"num_warps": 4, "num_stages": 3}
+
+
+@triton.jit
+def product_halves(left, right, row, column, DEPTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The first and the last columns of a tile of left rightᵀ, in float32."""
+    total = tl.zeros([TILE, TILE], tl.float32)
+    for depth in range(0, DEPTH, _TILE_DEPTH):
+        total = tl.dot(left.load([row, depth]), right.load([column, depth]).T, total)
+    return tl.split(total.reshape(TILE, 2, TILE // 2).permute(0, 2, 1))
+
+
+def operands(left: Tensor, right: Tensor) -> list[TensorDescriptor]:
+    return [TensorDescriptor.from_tensor(side.contiguous(), [TILE.value, _TILE_DEPTH.value]) for side in (left, right)]
+
+
+def by_halves(matrix: Tensor) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(matrix, [TILE.value, TILE.value // 2])
+
+
+def tiles_of(matrix: Tensor) -> int:
+    return triton.cdiv(matrix.shape[0], TILE.value) * triton.cdiv(matrix.shape[1], TILE.value)
