@@ -21,7 +21,9 @@ from pgolf.quant.curvature import curvatures
 from pgolf.quant.feedback import factorise
 from pgolf.quant.moments import damped
 from pgolf.quant.quantizer import Quantizer, joined
+from pgolf.quant.shrinking import Shrinker
 from pgolf.quant.wavefront import round_on_trellis
+from pgolf.settings import NonNegative, added
 from pgolf.system.progress import progress
 from pgolf.system.runtime import Runtime
 
@@ -34,6 +36,8 @@ _MOST_BITS = 9  # a weight, on average; beyond that nothing is left to gain
 
 @dataclass(frozen=True)
 class Waterfill(Quantizer):
+    shrinkage: NonNegative = added(0.0)  # the water level in squared steps; the trellis's own error is 0.25
+
     def check(self) -> None:
         require(self.max_bytes and self.calibration, "waterfill needs both max_bytes and a calibration")
 
@@ -44,7 +48,7 @@ class Waterfill(Quantizer):
         assert self.max_bytes
         weights = {name: matrix.weight.detach() for name, matrix in checkpoint.model.matrices().items()}
         write = partial(pack, checkpoint, coder="ans")
-        return fill(weights, statistics, runtime.torch_device, write, self.max_bytes, "quant.max_bytes")
+        return fill(weights, statistics, runtime.torch_device, write, self.max_bytes, "quant.max_bytes", self.shrinkage)
 
 
 def fill(
@@ -54,9 +58,10 @@ def fill(
     write: Callable[[dict[str, Encoded]], Artifact],
     max_bytes: int,
     label: str,
+    shrinkage: float = 0.0,
 ) -> Artifact:
     """The finest rounding of `weights` of which `write` makes at most `max_bytes`, which the user calls `label`."""
-    matrices = [_Matrix(name, weight, statistics, device) for name, weight in weights.items()]
+    matrices = [_Matrix(name, weight, statistics, device, shrinkage) for name, weight in weights.items()]
     count = sum(matrix.weight.numel() for matrix in matrices)
     coarsest = max(matrix.coarsest_level for matrix in matrices)
 
@@ -75,15 +80,16 @@ def fill(
 class _Matrix:
     """At a level, weight (j, i) gets the step 2^level / √(g_j d_i), where g_j d_i is the cost of its squared error."""
 
-    def __init__(self, name: str, weight: Tensor, statistics: Statistics, device: torch.device) -> None:
-        self.name, self.weight = name, weight.to(device)
-        outputs, inputs = statistics[f"{name}/outputs"].to(device), statistics[f"{name}/inputs"].to(device)
-        self.columns = factorise(damped(inputs, *_INPUT_DAMPING), 0)
-        if outputs.ndim == 1:
-            self.rows, row_costs = None, damped(outputs, *_OUTPUT_DAMPING)
-        else:
-            self.rows = factorise(damped(outputs, *_OUTPUT_DAMPING), 0)
-            row_costs = self.rows.costs
+    def __init__(
+        self, name: str, weight: Tensor, statistics: Statistics, device: torch.device, shrinkage: float
+    ) -> None:
+        self.name, self.weight, self.shrinkage = name, weight.to(device), shrinkage
+        outputs = damped(statistics[f"{name}/outputs"].to(device), *_OUTPUT_DAMPING)
+        inputs = damped(statistics[f"{name}/inputs"].to(device), *_INPUT_DAMPING)
+        self.shrinker = Shrinker(self.weight, outputs, inputs) if shrinkage else None
+        self.columns = factorise(inputs, 0)
+        self.rows = None if outputs.ndim == 1 else factorise(outputs, 0)
+        row_costs = self.rows.costs if self.rows else outputs
         # From here on everything is a base-2 logarithm.
         row_steps, column_steps = (-np.log2(costs.cpu().numpy()) / 2 for costs in (row_costs, self.columns.costs))
         self.row_steps, self.column_steps = row_steps + column_steps.mean(), column_steps - column_steps.mean()
@@ -97,6 +103,11 @@ class _Matrix:
         """The entropy of Gaussian rows: a first guess, to be corrected by real files."""
         spread = 2 ** (self.row_sizes - self._row_steps(level)) / 2  # codes count in double steps
         return float(np.log2(1 + math.tau * math.e * spread**2).sum()) / 2 * len(self.column_steps)
+
+    def target(self, level: float) -> Tensor:
+        """What is rounded. Shrinking stops growing where the steps do, so no matrix vanishes."""
+        water = self.shrinkage * 4 ** float(min(level, self.coarsest_level))
+        return self.shrinker.shrunk(self.weight, water) if self.shrinker else self.weight
 
     def steps(self, level: float) -> dict[str, np.ndarray]:
         """As they are stored."""
@@ -120,7 +131,7 @@ def _encode(matrices: list[_Matrix], level: float) -> dict[str, Encoded]:
     with progress("Rounding") as advance:
         for group in alike.values():
             sides = [matrix.steps(level) for matrix in group]
-            weights = torch.stack([matrix.weight for matrix in group])
+            weights = torch.stack([matrix.target(level) for matrix in group])
             steps = torch.from_numpy(np.stack([trellis_steps(**side) for side in sides])).to(weights.device)
             rows = [matrix.rows.feedback for matrix in group if matrix.rows]
             columns = torch.stack([matrix.columns.feedback for matrix in group])
