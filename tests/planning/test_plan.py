@@ -239,3 +239,16 @@ def test_a_plug_in_is_projected_from_a_sample_with_its_warm_up_apart(monkeypatch
     share = shares.scoring(random_model(), random_text(1601), context, PlugIn(), CPU, None, ranks=1)
     assert (share.seconds, share.warmup_seconds) == pytest.approx((150, 30))
     assert updates == [0, 1, 2]
+
+
+def test_waterfills_calibration_is_measured_on_one_ranks_share(tmp_path, monkeypatch):
+    read, quant = [], configured("quant=waterfill", "train.window=16").quant
+    measure = type(quant).measure
+
+    def watched(self, model, text, *rest):
+        read.append(len(text))
+        return measure(self, model, text, *rest)
+
+    monkeypatch.setattr(type(quant), "measure", watched)
+    shares.calibration(random_model("model.layers=A"), stream_of(np.arange(4000) % 400, tmp_path), quant, CPU, 8)
+    assert read == [quant.calibration.sequences // 8]
