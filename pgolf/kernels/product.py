@@ -14,6 +14,13 @@ LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
 @triton.jit
+def corner(tile, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A tile's first row and column. Tiles are counted along rows, so neighbours find `left` in the cache."""
+    across: tl.constexpr = (COLUMNS + TILE.value - 1) // TILE.value
+    return tile // across * TILE.value, tile % across * TILE.value
+
+
+@triton.jit
 def product_halves(left, right, row, column, DEPTH: tl.constexpr):  # type: ignore[no-untyped-def]
     """The first and the last columns of a tile of left rightᵀ, in float32."""
     total = tl.zeros([TILE, TILE], tl.float32)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pgolf.errors import require
+from pgolf.kernels.loss import load_training_loss
 from pgolf.model.language_model import LanguageModel
 from pgolf.model.parts import State, map_state
 from pgolf.model.working_copy import WorkingCopy
@@ -36,6 +37,7 @@ class Stepper:
         if schedule.objective:
             model.add_module(OBJECTIVE, _built(schedule.objective, model))
         self.weights, self._roles = WorkingCopy(model, runtime), model.roles()
+        self.weights.model.loss = load_training_loss(runtime.dtype, runtime.torch_device)
         if schedule.objective:
             self._try_objective()
         self.loss: Loss = compiled_loss(self.weights.model) if runtime.compiled else plain_loss

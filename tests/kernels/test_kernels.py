@@ -15,9 +15,11 @@ from pgolf.errors import UserError
 from pgolf.kernels.attention import choose_attention, flash, segment_attention
 from pgolf.kernels.attention.fused import fused_segment_attention
 from pgolf.kernels.loss import plain_loss
-from pgolf.kernels.loss.fused import fused_loss
+from pgolf.kernels.loss.fused import fused_loss, fused_training_loss
 from pgolf.kernels.mlp import plain_mlp, plain_residual_mlp
 from pgolf.kernels.mlp.fused import fused_mlp, fused_residual_mlp
+from pgolf.kernels.muon import nesterov, orthogonalise
+from pgolf.kernels.muon.fused import fused_nesterov, fused_orthogonalise
 from pgolf.kernels.residual import Skip, enter_layer
 from pgolf.kernels.residual.fused import fused_enter_layer
 from pgolf.kernels.rmsprop import rmsprop
@@ -29,6 +31,7 @@ from pgolf.model.documents import positions_in_documents
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter's bfloat16 products are wrong, so float16 stands in.
 DEVICE, HALF = ("cpu", torch.float16) if INTERPRETING else ("cuda", torch.bfloat16)
+WIDE_RANGE = torch.float32 if INTERPRETING else torch.bfloat16  # for exponentials, which overflow float16
 runs_kernels = (lambda test: test) if INTERPRETING else pytest.mark.gpu
 
 
@@ -56,10 +59,25 @@ def test_fused_loss_matches_the_plain_one(vocabulary, temperature):
 
 
 @runs_kernels
-def test_fused_loss_lets_a_nan_through():
-    hidden = torch.randn(2, 16, device=DEVICE)
+@pytest.mark.parametrize(
+    ("tokens", "vocabulary", "softcap", "temperature"),
+    [(19, 256, 30, 1.0), (131, 328, 30, 0.7), (5, 301, 15, 1.0), (9, 64, 100, 1.0)],  # the last two cannot be tiled
+)
+def test_the_training_loss_matches_the_plain_one(tokens, vocabulary, softcap, temperature):
+    tensors = torch.randn(tokens, 72), 3 * torch.randn(vocabulary, 72)
+    settings = torch.randint(vocabulary, [tokens], device=DEVICE), softcap, temperature
+    ours, plain = (
+        errors(loss, plain_loss, tensors, WIDE_RANGE, *settings) for loss in (fused_training_loss, plain_loss)
+    )
+    assert (ours < plain + max(1e-4, torch.finfo(WIDE_RANGE).eps / 2)).all()
+
+
+@runs_kernels
+@pytest.mark.parametrize("loss", [fused_loss, fused_training_loss])
+def test_fused_loss_lets_a_nan_through(loss):
+    hidden, head = torch.randn(58, 16, device=DEVICE, dtype=WIDE_RANGE).split([2, 56])
     hidden[1, 3] = torch.nan
-    nats = fused_loss(hidden, torch.randn(50, 16, device=DEVICE), torch.tensor([1, 2], device=DEVICE), 30, 1)
+    nats = loss(hidden, head, torch.tensor([1, 2], device=DEVICE), 30, 1)
     assert nats.isnan().tolist() == [False, True]
 
 
@@ -207,6 +225,19 @@ def test_fused_layer_entry_leaves_a_frozen_embedding_without_a_gradient():
 
 
 @runs_kernels
+@pytest.mark.parametrize(("shape", "equalise_rows"), [((3, 40, 24), True), ((2, 7, 130), False)])
+def test_fused_muon_matches_the_plain_one(shape, equalise_rows):
+    def results(momentum, iteration):
+        gradient, velocity = start.clone()
+        update = momentum(gradient, velocity, 0.9, equalise_rows, torch.float32)
+        return velocity, update, iteration(update, [[3.4445, -4.775, 2.0315]] * 5)
+
+    start = torch.randn(2, *shape, device=DEVICE)
+    ours, plain = results(fused_nesterov, fused_orthogonalise), results(nesterov, orthogonalise)
+    torch.testing.assert_close(ours, plain, atol=2e-5, rtol=0)
+
+
+@runs_kernels
 @pytest.mark.parametrize("update", [rmsprop, fused_rmsprop])
 def test_rmsprop_is_adamw_without_momentum(update):
     weights = torch.randn(3, 1001, device=DEVICE)
@@ -244,15 +275,18 @@ def test_kernels_compile_for_hopper():
     with compiling_for(90) as forward:
         y = fused_mlp(x.requires_grad_(), up, down, 0.5)
         fused_loss(x, torch.empty(8192, 512, dtype=torch.bfloat16), torch.zeros(256, dtype=torch.int64), 30, 1)
+        fused_training_loss(x, torch.empty(8192, 512, dtype=torch.bfloat16), torch.zeros(256, dtype=torch.int64), 30, 1)
+        entered = fused_enter_layer(x, Skip(x, *torch.empty(2, 512)), x, torch.empty(2, 512), 0.5, False)
+        fused_nesterov(*torch.empty(2, 3, 8, 512), 0.9, True, torch.bfloat16)
         fused_best_path(torch.empty(2, 300))
         heads = x.view(1, 256, 8, 64).transpose(1, 2)
         attended = fused_segment_attention(heads, heads[:, :4], heads[:, 4:], torch.zeros(1, 256).long(), 2048)
     with compiling_for(90) as backward:
-        (y.sum() + attended.sum()).backward()
-    assert (len(forward), len(backward)) == (4, 3)
+        (y.sum() + attended.sum() + sum(entered).sum()).backward()
+    assert (len(forward), len(backward)) == (8, 4)
     for kernels in (forward, backward):
         assert "wgmma" in kernels["product_kernel"].asm["ptx"]
-        assert all(kernel.metadata.shared <= 227 * 1024 for kernel in kernels.values())
+        assert all(kernel.metadata.shared <= 113 * 1024 for kernel in kernels.values())  # room for two programs
 
 
 @pytest.mark.slow

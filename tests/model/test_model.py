@@ -10,6 +10,7 @@ from tiny import LOOPED, VOCABULARY, configured, random_model
 from pgolf.formats.checkpoint import outline
 from pgolf.formats.published import from_published
 from pgolf.kernels.attention import causal_attention
+from pgolf.kernels.loss import load_training_loss
 from pgolf.kernels.norm import rms_norm
 from pgolf.model.sampling import draw, sample
 from pgolf.system.runtime import Runtime
@@ -104,6 +105,7 @@ def test_the_compiled_parts_of_training_have_the_plain_gradients_on_a_gpu(base):
     model, tokens = random_model(*base, "model.width=128"), torch.randint(VOCABULARY, (4, 257))
     inputs, targets = tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
     fast = model.for_runtime(Runtime("cuda"))
+    fast.loss = load_training_loss(torch.bfloat16, torch.device("cuda"))
     with compiling():
         compiled_loss(fast)(fast, inputs.cuda(), targets.cuda(), None)[0].backward()
     plain_loss(model, inputs, targets, None)[0].backward()

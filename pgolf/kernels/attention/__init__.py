@@ -4,7 +4,6 @@ There may be more keys than queries: the queries are then those of the last posi
 """
 
 from collections.abc import Callable
-from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pgolf.errors import require
+from pgolf.kernels import has_triton
 from pgolf.kernels.attention import flash
 
 _BLOCK = 512
@@ -60,7 +60,7 @@ def segment_attention(query: Tensor, key: Tensor, value: Tensor, reach: Tensor, 
 
 def choose_attention(name: str, head_size: int, dtype: torch.dtype, device: torch.device) -> str:
     """The back end that `name` stands for. One that cannot serve is an error, never a fallback."""
-    fast = device.type == "cuda" and dtype == torch.bfloat16 and head_size in (16, 32, 64, 128) and find_spec("triton")
+    fast = has_triton(device) and dtype == torch.bfloat16 and head_size in (16, 32, 64, 128)
     if name == "plain" or (name == "auto" and not fast):
         return "plain"
     require(fast, f"attention={name} needs a GPU, Triton, bfloat16 and heads of 16, 32, 64 or 128; plain runs anywhere")

@@ -1,11 +1,12 @@
 """The head's product, the soft cap and the cross-entropy as one operation."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from pgolf.kernels import has_tiled_products, has_triton
 
 
 def cap(logits: Tensor, softcap: float) -> Tensor:
@@ -23,8 +24,16 @@ def capped_cross_entropy(raw: Tensor, targets: Tensor, softcap: float, temperatu
 
 
 def load_loss(device: torch.device) -> tuple[str, Callable[..., Tensor]]:
-    if device.type == "cuda" and find_spec("triton"):
+    if has_triton(device):
         from pgolf.kernels.loss.fused import fused_loss
 
         return "triton", fused_loss
     return "plain", plain_loss
+
+
+def load_training_loss(dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]:
+    if has_tiled_products(dtype, device):
+        from pgolf.kernels.loss.fused import fused_training_loss
+
+        return fused_training_loss
+    return load_loss(device)[1]

@@ -1,12 +1,12 @@
 """The MLP: a product, a squared leaky ReLU, and a product."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pgolf.kernels import has_tiled_products
 from pgolf.kernels.norm import rms_norm
 
 FusedMLP = Callable[[Tensor, Tensor, Tensor, float], Tensor]
@@ -26,9 +26,8 @@ def plain_residual_mlp(x: Tensor, y: Tensor, up: Tensor, down: Tensor, gain: flo
 
 
 def load_mlp(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> FusedMLP | None:
-    """The fused MLP where it can serve weights of this shape: bfloat16 in rows of whole 16 bytes, on a Hopper GPU."""
-    suits = device.type == "cuda" and dtype == torch.bfloat16 and all(size % 8 == 0 for size in shape)
-    if suits and torch.cuda.get_device_capability(device)[0] == 9 and find_spec("triton"):
+    """The fused MLP, where it can serve weights of this shape."""
+    if has_tiled_products(dtype, device) and all(size % 8 == 0 for size in shape):
         from pgolf.kernels.mlp.fused import fused_mlp
 
         return fused_mlp

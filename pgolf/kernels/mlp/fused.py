@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pgolf.kernels.norm import EPS
-from pgolf.kernels.product import LAUNCH, TILE, by_halves, operands, product_halves, tiles_of
+from pgolf.kernels.product import LAUNCH, TILE, by_halves, corner, operands, product_halves, tiles_of
 
 _PROGRAMS_PER_CORE = 2
 
@@ -34,15 +34,14 @@ def _derivative(hidden, slope):  # type: ignore[no-untyped-def]
     return tl.sqrt(hidden.to(tl.float32)) * tl.where(negative, -2.0 * slope, 2.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tiles"])
 def product_kernel(  # type: ignore[no-untyped-def]
-    left, right, hidden, out, rows, slope, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BACKWARD: tl.constexpr
+    left, right, hidden, out, tiles, slope, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BACKWARD: tl.constexpr
 ):
     """out = φ(left rightᵀ), or backward, out = (left rightᵀ) ⊙ φ'. Each program stays and takes tile after tile."""
-    across: tl.constexpr = (COLUMNS + TILE - 1) // TILE
     # Flattening would give `hidden` buffers of its own, and leave no room for a second program.
-    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, TILE) * across, tl.num_programs(0), flatten=not BACKWARD):
-        row, column = tile // across * TILE, tile % across * TILE
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=not BACKWARD):
+        row, column = corner(tile, COLUMNS)
         halves = product_halves(left, right, row, column, DEPTH)
         for half in tl.static_range(2):
             place = [row, column + half * (TILE // 2)]
@@ -57,7 +56,7 @@ def _product(left: Tensor, right: Tensor, hidden: Tensor | None, slope: float) -
     cores = torch.cuda.get_device_properties(left.device).multi_processor_count if left.is_cuda else 1
     product_kernel[(min(tiles_of(out), _PROGRAMS_PER_CORE * cores),)](
         *operands(left, right), None if hidden is None else by_halves(hidden), by_halves(out),
-        len(left), slope, *right.shape, hidden is not None, **LAUNCH,
+        tiles_of(out), slope, *right.shape, hidden is not None, **LAUNCH,
     )  # fmt: skip
     return out
 

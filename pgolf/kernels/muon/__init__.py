@@ -1,12 +1,13 @@
 """The two heavy parts of a step of Muon. Matrices of one shape are stacked, as (count, rows, columns)."""
 
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from pgolf.kernels import has_triton
 
 Coefficients = Sequence[Sequence[float]]  # (a, b, c) for each step of the iteration
 EPS = 1e-7
@@ -37,7 +38,7 @@ class MuonKernels(NamedTuple):
 
 
 def load_muon(device: torch.device) -> MuonKernels:
-    if device.type == "cuda" and find_spec("triton"):
+    if has_triton(device):
         from pgolf.kernels.muon.fused import fused_nesterov, fused_orthogonalise
 
         return MuonKernels(fused_nesterov, fused_orthogonalise)

@@ -9,7 +9,9 @@ from pgolf.kernels.muon import EPS, Coefficients
 
 
 @triton.jit
-def nesterov_kernel(gradients, velocities, updates, columns, momentum, eps, EQUALISE: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def nesterov_kernel(  # type: ignore[no-untyped-def]
+    gradients, velocities, updates, columns, momentum, eps, EQUALISE: tl.constexpr, BLOCK: tl.constexpr
+):
     """One program takes one row."""
     index, inside = tl.program_id(0).to(tl.int64) * columns + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < columns
     gradient = tl.load(gradients + index, inside, 0.0)

@@ -1,12 +1,12 @@
 """The residual stream between two layers: a U-Net skip, a share of the embedding, and the norm that the mixer reads."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pgolf.kernels import has_triton
 from pgolf.kernels.norm import rms_norm
 
 
@@ -39,7 +39,7 @@ def _add_skip(x: Tensor, encoded: Tensor, weight: Tensor, gate: Tensor | None) -
 
 
 def load_residual(device: torch.device) -> tuple[str, Callable[..., tuple[Tensor, Tensor, Tensor]]]:
-    if device.type == "cuda" and find_spec("triton"):
+    if has_triton(device):
         from pgolf.kernels.residual.fused import fused_enter_layer
 
         return "triton", fused_enter_layer

@@ -1,10 +1,11 @@
 """A step of AdamW with β₁ = 0, in place on flat tensors. LoRA's adapters hold half a billion weights."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
+
+from pgolf.kernels import has_triton
 
 EPS = 1e-10
 
@@ -20,7 +21,7 @@ def rmsprop(
 
 
 def load_rmsprop(device: torch.device) -> Callable[..., None]:
-    if device.type == "cuda" and find_spec("triton"):
+    if has_triton(device):
         from pgolf.kernels.rmsprop.fused import fused_rmsprop
 
         return fused_rmsprop

@@ -6,11 +6,12 @@ about a quarter less squared error than rounding to such a grid.
 """
 
 from collections.abc import Callable
-from importlib.util import find_spec
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from pgolf.kernels import has_triton
 
 STATE_BITS = 6
 STATES = 1 << STATE_BITS
@@ -51,7 +52,7 @@ def best_path(targets: Tensor) -> Tensor:
 
 
 def load_best_path(device: torch.device) -> Callable[[Tensor], Tensor]:
-    if device.type == "cuda" and find_spec("triton"):
+    if has_triton(device):
         from pgolf.kernels.trellis.fused import fused_best_path
 
         return fused_best_path

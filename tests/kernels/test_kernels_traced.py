@@ -1,0 +1,37 @@
+"""What a GPU would compile for training, traced on a CPU. No kernel is launched, so the numbers mean nothing."""
+
+from functools import partial
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from tiny import LOOPED, VOCABULARY, random_model
+from torch._dynamo.testing import CompileCounterWithBackend
+from triton.runtime import jit
+
+from pgolf.kernels.loss import load_training_loss
+from pgolf.system.runtime import Runtime
+from pgolf.training.loss import compiled_loss, compiling
+
+CHOOSERS = ["attention.has_triton", "residual.has_triton", "mlp.has_tiled_products", "loss.has_tiled_products"]
+KERNELS = {"enter_layer", "add_norm", "product", "segment_attention_prepare", "segment_attention_key", "head_loss"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("base", [LOOPED, ["model.mixers.A={heads:2,kv_heads:1}"]], ids=["looped", "hybrid"])
+def test_training_reaches_the_kernels_with_no_graph_break(monkeypatch, base):
+    launched, counter = set(), CompileCounterWithBackend("aot_eager")
+    for chooser in CHOOSERS:
+        monkeypatch.setattr(f"pgolf.kernels.{chooser}", lambda *_: True)
+    monkeypatch.setattr(jit.JITFunction, "run", lambda kernel, *_, **__: launched.add(kernel.__name__))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    model = random_model(*base).for_runtime(Runtime("cpu", "bfloat16"))
+    model.loss = load_training_loss(torch.bfloat16, torch.device("cpu"))
+    inputs, targets = torch.randint(VOCABULARY, (2, 2, 32))
+    with compiling():
+        compiled_loss(model)(model, inputs, targets, None)[0].backward()
+    assert {f"{name}_kernel" for name in KERNELS} <= launched
+    assert counter.frame_count == 4  # the embedding, two kinds of layer, and the head
+    assert all(weight.grad is not None for weight in model.parameters())
