@@ -30,7 +30,7 @@ from pgolf.quant.feedback import gptq
 from pgolf.quant.foreign import ForeignModel
 from pgolf.quant.grids import Grid, nearest
 from pgolf.quant.packing import Packer
-from pgolf.quant.waterfill import Waterfill
+from pgolf.quant.waterfill import SHRINKAGE, Waterfill
 from pgolf.scoring.contexts import Sliding
 from pgolf.scoring.score import Validation
 from pgolf.scoring.scorer import Scorer
@@ -159,7 +159,8 @@ def checkpoint(arguments):
 
         for way in arguments.ways:
             clock, path = Clock(), folder / f"{way}.pgolf"
-            model = WAYS[way](original, text, Waterfill(arguments.max_bytes, source), runtime, path)
+            quant = Waterfill(arguments.max_bytes, source, shrinkage=SHRINKAGE)
+            model = WAYS[way](original, text, quant, runtime, path)
             took, gap = str(clock), 1000 * (bpb(model) - exact)
             print(f"{way}: {path.stat().st_size:,} bytes, gap {gap:+.3f} mBPB; {took}", flush=True)
 

@@ -20,7 +20,7 @@ from pgolf.formats.state_dict import unpack as unpack
 from pgolf.quant.calibration import Calibration
 from pgolf.quant.foreign import ForeignModel, Logits
 from pgolf.quant.packing import Packed, Packer
-from pgolf.quant.waterfill import Waterfill
+from pgolf.quant.waterfill import SHRINKAGE, Waterfill
 from pgolf.scoring.contexts import Sliding
 from pgolf.scoring.score import Score, Validation
 from pgolf.scoring.scorer import Scorer
@@ -52,7 +52,7 @@ def quantize(
     require(not beside.exists() or beside.read_bytes() == tokenizer.model, f"{beside} is another model's tokenizer")
     window = min(filter(None, [checkpoint.window, checkpoint.model.architecture.segment]))
     source = Calibration(calibration, sequences, window, temperature=0.8)
-    quant = Waterfill(max_bytes, source)
+    quant = Waterfill(max_bytes, source, shrinkage=SHRINKAGE)
     training = checkpoint.data.tokens("train", tokenizer, default_cache()) if quant.reads_training_text else None
     statistics = quant.measure(checkpoint.model, source.text(checkpoint.model, training, runtime, seed), runtime, seed)
     write_atomically(path, quant.pack(checkpoint, statistics, runtime).content)

@@ -2,4 +2,4 @@
 defaults: [{calibration: train}, _self_]
 _target_: pgolf.quant.waterfill.Waterfill
 max_bytes: ${tuned:15900000}  # leaves room for the code
-shrinkage: 0.0  # 0.25 shrinks the weights before rounding, by a Wiener filter
+shrinkage: 0.25  # of the weights before rounding, by a Wiener filter; 0 for none

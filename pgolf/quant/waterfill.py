@@ -31,12 +31,13 @@ _INPUT_DAMPING = 0.01, 0.01  # shares of each diagonal entry itself, and of the 
 _OUTPUT_DAMPING = 0.05, 0.02
 _COARSEST_STEP = 1.0  # in the matrix's RMS, about one bit a weight: the trellis has no zero, and coarser adds noise
 _FINEST_STEP = 2.0**-14  # in the row's largest magnitude: codes must fit 16 bits
+SHRINKAGE = 0.25  # the trellis's own squared error, which is best in theory
 _MOST_BITS = 9  # a weight, on average; beyond that nothing is left to gain
 
 
 @dataclass(frozen=True)
 class Waterfill(Quantizer):
-    shrinkage: NonNegative = added(0.0)  # the water level in squared steps; the trellis's own error is 0.25
+    shrinkage: NonNegative = added(0.0)  # the water level, in squared steps
 
     def check(self) -> None:
         require(self.max_bytes and self.calibration, "waterfill needs both max_bytes and a calibration")
@@ -58,7 +59,7 @@ def fill(
     write: Callable[[dict[str, Encoded]], Artifact],
     max_bytes: int,
     label: str,
-    shrinkage: float = 0.0,
+    shrinkage: float = SHRINKAGE,
 ) -> Artifact:
     """The finest rounding of `weights` of which `write` makes at most `max_bytes`, which the user calls `label`."""
     matrices = [_Matrix(name, weight, statistics, device, shrinkage) for name, weight in weights.items()]
