@@ -27,6 +27,8 @@ TECHNIQUES = {
     "untied_mlps": ["model.loop=[1,1]", "model.untie_mlps=true"],
 }
 TOGETHER = [override for name in TECHNIQUES if name != "untied_head" for override in TECHNIQUES[name]]
+# With random weights, sub_norm and a gain of 5, even plain bfloat16 has gradients that are a third off.
+SOFT_ATTENTION = "model.mixers.A.query_gain=1.5"
 on_both_models = pytest.mark.parametrize("base", [LOOPED, []], ids=["looped", "hybrid"])
 
 
@@ -189,10 +191,22 @@ def test_all_compile_to_one_graph_whatever_the_cut():
 @pytest.mark.parametrize("base", [[*LOOPED, "model.segment=100"], ["model.layers=AA"]], ids=["looped", "plain"])
 @pytest.mark.parametrize("others", [TOGETHER, TECHNIQUES["untied_head"]], ids=["together", "untied_head"])
 def test_compiled_techniques_have_the_plain_gradients_on_a_gpu(base, others):
-    model, tokens = random_model(*base, *others, "model.width=128"), text(4, 257)
+    model, tokens = random_model(*base, *others, "model.width=128", SOFT_ATTENTION), text(4, 257)
     fast = model.for_runtime(Runtime("cuda"))
     torch.compiler.reset()
     torch.compile(loss, fullgraph=True, dynamic=False)(fast, tokens.cuda()).backward()
+    assert_plain_gradients(fast, model, tokens)
+
+
+@pytest.mark.slow
+def test_a_norm_after_xsa_does_not_magnify_the_rounding_of_a_documents_first_token():
+    model, tokens = random_model(*LOOPED, "model.sub_norm=true", SOFT_ATTENTION), text(4, 65)
+    rounded = model.for_runtime(Runtime("cpu", "bfloat16"))
+    loss(rounded, tokens).backward()
+    assert_plain_gradients(rounded, model, tokens)
+
+
+def assert_plain_gradients(fast, model, tokens):
     loss(model, tokens).backward()
     plain = dict(model.named_parameters())
     for name, matrix in fast.matrices().items():
