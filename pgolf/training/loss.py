@@ -5,6 +5,7 @@ share a graph, so neither depth nor the layer loop adds to the time that compili
 """
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -48,6 +49,8 @@ def compiled_loss(model: LanguageModel) -> Loss:
 @contextmanager
 def compiling() -> Iterator[None]:
     """What is compiled inside is kept whole in PyTorch's cache on disk, for as long as the kernels stay as they are."""
+    # PyTorch moves Triton's cache when it compiles, but not when it finds a graph. A second start would miss it.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
     sources = sorted(Path(kernels.__file__).parent.rglob("*.py"))  # the cache's own key omits an op's backward pass
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     with (
