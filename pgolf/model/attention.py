@@ -23,7 +23,7 @@ from pgolf.model.parts import Matrix, Mixer, MixerSettings, Size
 from pgolf.settings import Natural, Positive, added
 from pgolf.system.runtime import Runtime
 
-_ALIGNED_COLUMNS = 32  # cuBLAS takes 1,056 columns as fast as 1,024, and 1,032 or 1,088 more slowly
+_ALIGNED_COLUMNS = 64  # the compiler would pad other rows to whole cache lines, and then copy them for the kernel
 
 
 @dataclass(frozen=True)

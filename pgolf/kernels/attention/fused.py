@@ -210,17 +210,17 @@ def _projected_backward(
         d_projected[..., d.gate_column :] = 0  # for the padding
     inputs = projected, *_keys_and_values(projected, made, d), first.contiguous(), gain, table, rows, out, notes, d_out
     gradients = d_projected, d_projected[..., d.key_column :], d_projected[..., d.value_column :]
-    d_gain = _attend_backward(d, *inputs, *gradients)
-    return d_projected, d_gain.sum((0, 3)).flatten()
+    return d_projected, _attend_backward(d, *inputs, *gradients).flatten(1, 2)
 
 
 @_projected_backward.register_fake
 def _(projected: Tensor, gain: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return projected.new_empty(projected.shape), gain.new_empty(gain.shape)
+    return projected.new_empty(projected.shape), gain.new_empty(projected.shape[0], len(gain), projected.shape[1])
 
 
 def _differentiate_projected(ctx: Any, d_out: Tensor, *_: Any) -> tuple:
-    return *_projected_backward(*ctx.saved_tensors, d_out, *ctx.settings), *[None] * 7
+    d_projected, d_gain = _projected_backward(*ctx.saved_tensors, d_out, *ctx.settings)
+    return d_projected, d_gain.sum((0, 2)), *[None] * 7  # the compiler spreads this sum over the whole GPU
 
 
 _projected.register_autograd(_differentiate_projected, setup_context=_save)
