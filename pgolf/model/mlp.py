@@ -46,9 +46,9 @@ class SquaredReluMLP(MLP):
 
     @property
     def fused_residual(self) -> Callable[..., Tensor] | None:  # type: ignore[override]
-        """It goes round `forward`, so an MLP with hooks, such as LoRA's, has none."""
-        hooked = self._forward_pre_hooks or self._forward_hooks
-        return self._add_to_stream if self._with_residual and not hooked else None
+        """It goes round `forward`, so a subclass has none, nor has an MLP with hooks, such as LoRA's."""
+        altered = type(self) is not SquaredReluMLP or self._forward_pre_hooks or self._forward_hooks
+        return self._add_to_stream if self._with_residual and not altered else None
 
     def _add_to_stream(self, x: Tensor, y: Tensor, gain: float | Tensor, scale: Tensor) -> Tensor:
         assert self._with_residual

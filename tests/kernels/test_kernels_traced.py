@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from triton.runtime import jit
 
 from pgolf.kernels.loss import load_training_loss
+from pgolf.model.mlp import SquaredRelu, SquaredReluMLP
 from pgolf.system.runtime import Runtime
 from pgolf.training.loss import compiled_loss, compiling
 
@@ -35,3 +36,15 @@ def test_training_reaches_the_kernels_with_no_graph_break(monkeypatch, base):
     assert {f"{name}_kernel" for name in KERNELS} <= launched
     assert counter.frame_count == 4  # the embedding, two kinds of layer, and the head
     assert all(weight.grad is not None for weight in model.parameters())
+
+
+def test_no_kernel_goes_round_an_mlps_subclass_or_its_hooks(monkeypatch):
+    class Own(SquaredReluMLP):
+        pass
+
+    monkeypatch.setattr("pgolf.kernels.mlp.has_tiled_products", lambda *_: True)
+    shipped, hooked, own = (kind(32, SquaredRelu(2, 0.5)) for kind in (SquaredReluMLP, SquaredReluMLP, Own))
+    hooked.register_forward_hook(print)
+    for mlp in (shipped, hooked, own):
+        mlp.select_kernels(Runtime("cpu"))
+    assert [mlp.fused_residual is not None for mlp in (shipped, hooked, own)] == [True, False, False]
