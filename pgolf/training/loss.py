@@ -37,7 +37,8 @@ def plain_loss(
 
 def compiled_loss(model: LanguageModel) -> Loss:
     model.share_graphs()
-    run_part, head_loss = (torch.compile(part, fullgraph=True, dynamic=False) for part in (_run_part, _head_loss))
+    run_part = torch.compile(_run_part, fullgraph=True, dynamic=False)
+    head_loss = torch.compile(_head_loss, fullgraph=True, dynamic=False)
 
     def loss(model: LanguageModel, inputs: Tensor, targets: Tensor, state: State | None) -> tuple[Tensor, State | None]:
         x, second, after = model.streams(inputs, state, run=partial(_with_any_bounds, run_part, state is not None))
@@ -56,7 +57,7 @@ def compiling() -> Iterator[None]:
     with (
         torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS),
         torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True),
-        torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + digest),
+        torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + digest),  # type: ignore[attr-defined]
     ):
         yield
 
