@@ -15,6 +15,7 @@ EXAMPLES = ROOT / "examples"
 CONF = f"--config-dir={EXAMPLES / 'conf'}"
 RUN = [CONF, "experiment=plugins", *TINY, "model.layers=GA", "train.steps=6", "train.qat_below=0"]
 RUN += ["quant=rtn_int8", "eval=windows", "ttt=none"]
+RUN += ["optim.adam_eps=1e-5"]  # or Adam makes a step of the rounding error in a gradient that is almost 0
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -43,7 +44,7 @@ def test_they_train_on_two_ranks_as_on_one(run, corpus, tmp_path):
     result = command("train", *RUN, *corpus, "nproc=2", out=tmp_path)
     one, two = (safetensors.torch.load_file(folder / "checkpoint.safetensors") for folder in (run, tmp_path))
     assert one["layers.0.mixer.out.weight"].any() and one["layers.0.mlp.2.weight"].any()
-    torch.testing.assert_close(two, one, rtol=0, atol=1e-4)
+    torch.testing.assert_close(two, one, rtol=0, atol=3e-5)
     assert result["val_bpb"] == pytest.approx(result_of(run)["val_bpb"], abs=1e-4)
     assert [stage["name"] for stage in result["stages"]] == ["float", "quantized", "blend"]
 
