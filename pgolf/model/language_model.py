@@ -14,6 +14,7 @@ from pgolf.kernels.loss import cap, capped_cross_entropy, load_loss, plain_loss
 from pgolf.kernels.norm import rms_norm
 from pgolf.kernels.residual import Skip, enter_layer, load_residual
 from pgolf.model.architecture import Architecture
+from pgolf.model.attention import AttentionMixer
 from pgolf.model.documents import DocumentState, Segments, Smear, positions_in_documents
 from pgolf.model.embeddings import ValueEmbedding
 from pgolf.model.heads import Tied
@@ -190,7 +191,7 @@ class LanguageModel(nn.Module):
     def for_runtime(self, runtime: Runtime, observable: bool = False) -> "LanguageModel":
         """A copy on the runtime's device, with its dtype and kernels.
 
-        An `observable` copy runs no MLP's fused kernel, so that hooks see each matrix's inputs and outputs.
+        An `observable` copy gives each matrix a plain product of its own, whose inputs and outputs can be watched.
         """
         model = self.ternarised().to(runtime.torch_device)
         cast(model, runtime.dtype)
@@ -284,6 +285,8 @@ class LanguageModel(nn.Module):
         for module in self.modules():
             if isinstance(module, Part) and not (observable and isinstance(module, MLP)):
                 names |= module.select_kernels(runtime)
+            if observable and isinstance(module, AttentionMixer):
+                module.projected_attention = None
         names["residual"], self.enter_layer = load_residual(runtime.torch_device)
         names["loss"], self.loss = load_loss(runtime.torch_device)
         self.flash = names.get("attention", "").startswith("flash")

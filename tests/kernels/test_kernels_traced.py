@@ -13,6 +13,7 @@ from triton.runtime import jit
 
 from pgolf.kernels.loss import load_training_loss
 from pgolf.model.mlp import SquaredRelu, SquaredReluMLP
+from pgolf.quant.foreign import ForeignModel
 from pgolf.system.runtime import Runtime
 from pgolf.training.loss import compiled_loss, compiling
 
@@ -20,13 +21,20 @@ CHOOSERS = ["attention.has_triton", "residual.has_triton", "mlp.has_tiled_produc
 KERNELS = {"enter_layer", "add_norm", "product", "segment_attention_prepare", "segment_attention_key", "head_loss"}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("base", [LOOPED, ["model.mixers.A={heads:2,kv_heads:1}"]], ids=["looped", "hybrid"])
-def test_training_reaches_the_kernels_with_no_graph_break(monkeypatch, base):
-    launched, counter = set(), CompileCounterWithBackend("aot_eager")
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the kernels that would have run."""
+    names = set()
     for chooser in CHOOSERS:
         monkeypatch.setattr(f"pgolf.kernels.{chooser}", lambda *_: True)
-    monkeypatch.setattr(jit.JITFunction, "run", lambda kernel, *_, **__: launched.add(kernel.__name__))
+    monkeypatch.setattr(jit.JITFunction, "run", lambda kernel, *_, **__: names.add(kernel.__name__))
+    return names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("base", [LOOPED, ["model.mixers.A={heads:2,kv_heads:1}"]], ids=["looped", "hybrid"])
+def test_training_reaches_the_kernels_with_no_graph_break(monkeypatch, launched, base):
+    counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
     model = random_model(*base).for_runtime(Runtime("cpu", "bfloat16"))
     model.loss = load_training_loss(torch.bfloat16, torch.device("cpu"))
@@ -38,11 +46,18 @@ def test_training_reaches_the_kernels_with_no_graph_break(monkeypatch, base):
     assert all(weight.grad is not None for weight in model.parameters())
 
 
-def test_no_kernel_goes_round_an_mlps_subclass_or_its_hooks(monkeypatch):
+def test_pack_finds_every_matrix_of_an_observable_copy(launched):
+    model = random_model(*LOOPED).for_runtime(Runtime("cpu", "bfloat16"), observable=True)
+    foreign = ForeignModel(model, lambda tokens: model.logits(model(tokens)[0]))
+    _, visits = foreign.trace(torch.randint(VOCABULARY, (2, 32)))
+    assert "segment_attention_kernel" in launched
+    assert {f"{name}.weight" for name in model.matrices()} <= {visit.matrix.tensor for visit in visits}
+
+
+def test_no_kernel_goes_round_an_mlps_subclass_or_its_hooks(launched):
     class Own(SquaredReluMLP):
         pass
 
-    monkeypatch.setattr("pgolf.kernels.mlp.has_tiled_products", lambda *_: True)
     shipped, hooked, own = (kind(32, SquaredRelu(2, 0.5)) for kind in (SquaredReluMLP, SquaredReluMLP, Own))
     hooked.register_forward_hook(print)
     for mlp in (shipped, hooked, own):
