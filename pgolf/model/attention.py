@@ -70,6 +70,8 @@ Cache = KVCache | StaticKVCache
 
 
 class AttentionMixer(Mixer):
+    feeds_a_norm = False  # set by a layer that normalises this output
+
     def __init__(self, width: int, settings: Attention) -> None:
         super().__init__()
         self.settings = settings
@@ -89,35 +91,51 @@ class AttentionMixer(Mixer):
     def forward(
         self, x: Tensor, segments: Segments | None, state: Cache | None, value_embeddings: Tensor | None = None
     ) -> tuple[Tensor, Cache]:
-        settings = self.settings
         positions = torch.arange(x.shape[1], device=x.device)[None] + (0 if state is None else state.position)
-        following = (positions[:, -1:] + 1).expand(len(x), 1)
-        if settings.window is not None:
-            segments = _within(settings.window, segments, x)
-        fusable = state is None and value_embeddings is None and all(map(_is_bare, (self.query, self.key, self.value)))
-        if self.projected_attention is not None and fusable and (segments is None or segments.bounds is None):
-            reach, span, _ = Segments(positions.expand(x.shape[:2]), x.shape[1]) if segments is None else segments
-            projected = F.linear(x, self._joined_weights())
-            y = self.projected_attention(projected, self.query_gain, reach, span, self.heads)
-            # The compiler removes what follows if the state is dropped. The copy lets a kept state free `projected`.
-            query, key, value, _ = split(projected, self.query_gain, self.heads)
-            _, key, value = prepared(query, key, value.contiguous(), self.query_gain, positions, self.heads)
-            return y, KVCache(key.transpose(1, 2), value.transpose(1, 2), following)
-
-        query, key, value = self.query(x), self.key(x), self.value(x)
-        if value_embeddings is not None:
-            value = value + value_embeddings
-        query, key, value = prepared(query, key, value, self.query_gain, positions, self.heads)
+        if self.settings.window is not None:
+            segments = _within(self.settings.window, segments, x)
         if segments is not None and state is not None:  # a state may have more room than there have been tokens
             segments = segments._replace(reach=segments.reach.minimum(positions))
+        if state is None and value_embeddings is None and self._takes_one_product(segments):
+            y, keys, values = self._from_one_product(x, segments, positions)
+        else:
+            y, keys, values = self._from_three_products(x, segments, positions, state, value_embeddings)
+        if self.feeds_a_norm and self.settings.exclude_self:
+            # Of a token that sees only itself, XSA leaves just rounding errors, which the norm would magnify.
+            reach = positions if segments is None else segments.reach
+            y = y * (reach > 0)[..., None]
+        kind = KVCache if state is None else type(state)
+        return y, kind(keys, values, (positions[:, -1:] + 1).expand(len(x), 1))
+
+    def _takes_one_product(self, segments: Segments | None) -> bool:
+        for_flash = segments is not None and segments.bounds is not None
+        bare = all(map(_is_bare, (self.query, self.key, self.value)))
+        return self.projected_attention is not None and bare and not for_flash
+
+    def _from_one_product(self, x: Tensor, segments: Segments | None, positions: Tensor) -> tuple[Tensor, ...]:
+        assert self.projected_attention is not None
+        reach, span, _ = Segments(positions.expand(x.shape[:2]), x.shape[1]) if segments is None else segments
+        projected = F.linear(x, self._joined_weights())
+        y = self.projected_attention(projected, self.query_gain, reach, span, self.heads)
+        # The compiler removes what follows if the state is dropped. The copy lets a kept state free `projected`.
+        query, key, value, _ = split(projected, self.query_gain, self.heads)
+        _, key, value = prepared(query, key, value.contiguous(), self.query_gain, positions, self.heads)
+        return y, key.transpose(1, 2), value.transpose(1, 2)
+
+    def _from_three_products(
+        self, x: Tensor, segments: Segments | None, positions: Tensor, state: Cache | None, embeddings: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        query, key, value = self.query(x), self.key(x), self.value(x)
+        if embeddings is not None:
+            value = value + embeddings
+        query, key, value = prepared(query, key, value, self.query_gain, positions, self.heads)
         y, keys, values = self._attend(
             query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), segments, state
         )
         gates = None
-        if self.gate is not None and settings.gate_scale:
-            gates = small_gate(x, settings.gate_scale * self.gate)
-        kind = KVCache if state is None else type(state)
-        return finished(y, value, gates, self.heads), kind(keys, values, following)
+        if self.gate is not None and self.settings.gate_scale:
+            gates = small_gate(x, self.settings.gate_scale * self.gate)
+        return finished(y, value, gates, self.heads), keys, values
 
     def _joined_weights(self) -> Tensor:
         weights: list[Tensor] = [self.query.weight, self.key.weight, self.value.weight]

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pgolf.kernels.norm import EPS, rms_norm
+from pgolf.kernels.norm import rms_norm
 from pgolf.model.architecture import Architecture
+from pgolf.model.attention import AttentionMixer
 from pgolf.model.documents import Segments
 from pgolf.model.parts import LayerState, built, scaled_output
 
@@ -21,7 +22,8 @@ class Layer(nn.Module):
         self.mixer = built(nn.Module, architecture.mixers[letter], width)
         if not hasattr(self.mixer, "out"):
             self.mixer.out = nn.Identity()
-        self.mixer_cancels = getattr(architecture.mixers[letter], "exclude_self", False)
+        if isinstance(self.mixer, AttentionMixer):
+            self.mixer.feeds_a_norm = self.sub_norm
         self.mixer_scale = nn.Parameter(torch.ones(width))
         self.mlp = built(nn.Module, architecture.mlp_of(letter), width)
         self.mlp_scale = nn.Parameter(torch.ones(width))
@@ -54,7 +56,7 @@ class Layer(nn.Module):
         more = () if values is None else (values,)
         y, state = self.mixer(normalised, segments, state, *more)
         if self.sub_norm:
-            y = rms_norm(_without_rounding_errors(y) if self.mixer_cancels else y)
+            y = rms_norm(y)
         mixed = scaled_output(self.mixer.out, y, self.mixer_scale)
         mlp = self.repeats[which_mlp - 1].mlp if which_mlp else self.mlp
         if second is not None and shares is not None:
@@ -83,8 +85,3 @@ class ResidualStreams(nn.Module):
     def shares(self, layer: int) -> Tensor:
         """What each stream takes of itself, of the mixer and of the MLP: (3, streams)."""
         return torch.cat([self.keep[layer][None], self.post[layer]])
-
-
-def _without_rounding_errors(y: Tensor) -> Tensor:
-    """XSA leaves nothing else of a token that sees only itself. A norm would multiply their gradient by 1 / √EPS."""
-    return y * (y.float().square().mean(-1, keepdim=True) > EPS)

@@ -206,6 +206,14 @@ def test_a_norm_after_xsa_does_not_magnify_the_rounding_of_a_documents_first_tok
     assert_plain_gradients(rounded, model, tokens)
 
 
+@pytest.mark.parametrize("segment", [24, None])
+def test_xsa_gives_a_norm_exactly_nothing_of_a_token_that_sees_only_itself(segment):
+    model, outputs = random_model(*LOOPED, "model.sub_norm=true", f"model.segment={segment or 'null'}"), []
+    model.layers[0].mixer.register_forward_hook(lambda mixer, inputs, output: outputs.append(output[0]))
+    model(text(1, 50))
+    assert (~outputs[0][0].any(-1)).nonzero()[:, 0].tolist() == ([0, 17, 41] if segment else [0])
+
+
 def assert_plain_gradients(fast, model, tokens):
     loss(model, tokens).backward()
     plain = dict(model.named_parameters())
