@@ -61,10 +61,10 @@ def test_fused_loss_matches_the_plain_one(vocabulary, temperature):
 @runs_kernels
 @pytest.mark.parametrize(
     ("tokens", "vocabulary", "softcap", "temperature"),
-    [(19, 256, 30, 1.0), (131, 328, 30, 0.7), (5, 301, 15, 1.0), (9, 64, 100, 1.0)],  # the last two cannot be tiled
+    [(19, 256, 30, 1.0), (131, 336, 30, 0.7), (5, 301, 15, 1.0), (9, 64, 100, 1.0)],  # the last two cannot be tiled
 )
 def test_the_training_loss_matches_the_plain_one(tokens, vocabulary, softcap, temperature):
-    tensors = torch.randn(tokens, 72), 3 * torch.randn(vocabulary, 72)
+    tensors = torch.randn(tokens, 80), 3 * torch.randn(vocabulary, 80)
     settings = torch.randint(vocabulary, [tokens], device=DEVICE), softcap, temperature
     ours, plain = (
         errors(loss, plain_loss, tensors, WIDE_RANGE, *settings) for loss in (fused_training_loss, plain_loss)
@@ -75,7 +75,7 @@ def test_the_training_loss_matches_the_plain_one(tokens, vocabulary, softcap, te
 @runs_kernels
 @pytest.mark.parametrize("loss", [fused_loss, fused_training_loss])
 def test_fused_loss_lets_a_nan_through(loss):
-    hidden, head = torch.randn(58, 16, device=DEVICE, dtype=WIDE_RANGE).split([2, 56])
+    hidden, head = torch.randn(50, 16, device=DEVICE, dtype=WIDE_RANGE).split([2, 48])
     hidden[1, 3] = torch.nan
     nats = loss(hidden, head, torch.tensor([1, 2], device=DEVICE), 30, 1)
     assert nats.isnan().tolist() == [False, True]
@@ -96,7 +96,7 @@ def test_fused_mlp_is_as_accurate_as_the_plain_one(rows, width, hidden, slope):
 
 @runs_kernels
 @pytest.mark.parametrize(
-    ("rows", "width", "hidden", "gain", "in_tensor"), [(1, 32, 96, 16.0, False), (150, 328, 272, 9.5, True)]
+    ("rows", "width", "hidden", "gain", "in_tensor"), [(1, 32, 96, 16.0, False), (150, 336, 272, 9.5, True)]
 )
 def test_fused_residual_mlp_is_as_accurate_as_the_plain_one(rows, width, hidden, gain, in_tensor):
     x, y = 30 * torch.randn(2, 2, rows, width) * (0.2 + torch.rand(rows, 1))
