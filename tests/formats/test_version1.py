@@ -4,6 +4,7 @@ import hashlib
 import json
 import runpy
 import shutil
+import sys
 from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
@@ -31,6 +32,9 @@ ROUNDING = 1e-5  # relative: another CPU or release of PyTorch adds up in anothe
 def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "v1"))
     monkeypatch.syspath_prepend(tmp_path / "v1/plugin")
+    sys.modules.pop("short_conv", None)  # today's manual has a plug-in of that name too
+    yield
+    sys.modules.pop("short_conv", None)
 
 
 def load(path):
