@@ -1,6 +1,9 @@
-"""Compile, for a GPU that is not there, exactly the kernels that a call would launch."""
+"""Kernels without a GPU: compiled for one that is not there, or interpreted."""
 
 import contextlib
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -26,3 +29,9 @@ def compiling_for(capability):
         mock.patch.object(jit.JITFunction, "run", compile_only),
     ):
         yield kernels
+
+
+def run_interpreted(test_file):
+    """Triton decides on import whether it interprets, so that takes a process of its own."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", test_file]
+    return subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)

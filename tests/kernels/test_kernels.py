@@ -1,7 +1,6 @@
 """The kernels other than the scan against their references: on a GPU, or in Triton's interpreter."""
 
 import os
-import subprocess
 import sys
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from offline_triton import compiling_for
+from offline_triton import compiling_for, run_interpreted
 
 from pgolf.errors import UserError
 from pgolf.kernels.attention import choose_attention, flash, segment_attention
@@ -262,9 +261,7 @@ def test_fused_viterbi_finds_the_reference_path(length):
 @pytest.mark.slow
 @pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
 def test_kernels_in_the_interpreter():
-    """Triton decides on import whether it interprets, so that takes a process of its own."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    run = run_interpreted(__file__)
     assert run.returncode == 0, run.stdout
 
 

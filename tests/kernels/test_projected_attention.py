@@ -2,8 +2,6 @@
 
 import copy
 import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -12,7 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-from offline_triton import compiling_for
+from offline_triton import compiling_for, run_interpreted
 from torch._dynamo.backends.common import aot_autograd
 
 from pgolf.kernels.attention import load_attention
@@ -143,9 +141,7 @@ def test_one_graph_serves_every_size_and_builds_no_state_that_is_dropped():
 @pytest.mark.slow
 @pytest.mark.skipif(INTERPRETING, reason="this is the interpreter's run")
 def test_in_the_interpreter():
-    """Triton decides on import whether it interprets, so that takes a process of its own."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    run = run_interpreted(__file__)
     assert run.returncode == 0, run.stdout
 
 
