@@ -17,7 +17,9 @@ from pgolf.pipeline.config import Config
 from pgolf.planning.plan import Cost
 from pgolf.planning.timing import all_reduce_seconds, sample, timed
 from pgolf.quant.calibration import Statistics
-from pgolf.quant.quantizer import Quantizer
+from pgolf.quant.quantizer import Quantizer, warm_up
+from pgolf.quant.tuned_waterfill import TunedWaterfill
+from pgolf.quant.tuning import Tuner
 from pgolf.scoring.blends import Blend, blended
 from pgolf.scoring.contexts import Context, Window
 from pgolf.scoring.learner import Adaptation
@@ -32,6 +34,7 @@ from pgolf.training.stepper import Stepper
 _MOST_STEPS = 255
 _COLD_CHUNKS = 2  # the first has no state to start from and the second has, so each loads kernels of its own
 _CALIBRATION_BATCHES = 4
+_TUNING_STEPS = 3
 _BLEND_TARGETS_ON_CPU = 1_000_000
 
 
@@ -74,8 +77,9 @@ def training(model: LanguageModel, tokens: TokenStream, config: Config, ranks: i
 
 
 def calibration(model: LanguageModel, tokens: TokenStream, quant: Quantizer, runtime: Runtime, ranks: int) -> Cost:
-    """The first pass loads kernels, and counts all the same, as it does in a run."""
+    """What the first pass spends on starting counts once, as it does in a run."""
     assert quant.calibration
+    _, warmup = timed(lambda: warm_up(quant, model, runtime), runtime)
     share = math.ceil(quant.calibration.sequences / ranks)
     sampled = min(share, _CALIBRATION_BATCHES * runtime.rows(quant.calibration.window))
     settings = replace(quant.calibration, sequences=sampled)
@@ -86,7 +90,27 @@ def calibration(model: LanguageModel, tokens: TokenStream, quant: Quantizer, run
     statistics, seconds = timed(measure, runtime)
     if sampled < share:
         seconds += timed(measure, runtime)[1] * (share - sampled) / sampled
-    return Cost(seconds + sum(all_reduce_seconds(total.nbytes, ranks) for total in statistics.values()))
+    return Cost(seconds + sum(all_reduce_seconds(total.nbytes, ranks) for total in statistics.values()), warmup)
+
+
+def tuning(model: LanguageModel, tokens: TokenStream, quant: TunedWaterfill, runtime: Runtime, ranks: int) -> Cost:
+    """A few steps after each stage. Neither the rounding, which is off the clock, nor the factors change their time."""
+    rows, window = quant.batch_shape
+    batches = replace(quant, batch_tokens=math.ceil(rows / ranks) * window).batches(tokens, runtime, 0)
+    device = runtime.torch_device
+    free = {name: matrix.weight.detach().to(device, copy=True) for name, matrix in model.matrices().items()}
+    factors = {
+        name: (torch.ones_like(weight[:, 0]), torch.ones_like(weight[0]).diag()) for name, weight in free.items()
+    }
+    tuner = Tuner(model, free, factors, runtime)
+    seconds = warmup = 0.0
+    for stage in quant.in_stages(model)[:-1]:
+        tuner.fix({name: free[name] for name in stage})
+        warmup += timed(lambda: tuner.gradients(next(batches)), runtime)[1]
+        done, sampled = sample(lambda: tuner.step(next(batches), 0.0), runtime, _TUNING_STEPS)
+        communication = all_reduce_seconds(sum(weight.nbytes for weight in tuner.free.values()), ranks)
+        seconds += quant.steps * (sampled / done + communication)
+    return Cost(seconds, warmup)
 
 
 def scoring(

@@ -1,12 +1,15 @@
 """What the pipeline asks of a `quant` component."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from pgolf.data.shards import TokenStream
 from pgolf.errors import require
 from pgolf.formats.artifact import Artifact
 from pgolf.formats.checkpoint import Checkpoint
@@ -17,6 +20,7 @@ from pgolf.settings import Count, Settings
 from pgolf.system.runtime import Runtime
 
 _NEARLY = 0.9  # of a matrix's weights, or of its norm
+_WARM_UP_SEQUENCES = 4
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,29 @@ class Quantizer(Settings, ABC):
     @abstractmethod
     def pack(self, checkpoint: Checkpoint, statistics: Statistics, runtime: Runtime) -> Artifact:
         """Runs on the first rank, and leaves its arguments untouched."""
+
+
+class Tuned(NamedTuple):
+    pack: Callable[[], Artifact]  # for the first rank
+    seconds: float = 0.0  # spent on training text
+
+
+class TuningQuantizer(Quantizer):
+    """Trains between roundings, so that every rank has a part in packing."""
+
+    @abstractmethod
+    def tune(
+        self, checkpoint: Checkpoint, statistics: Statistics, training: TokenStream, runtime: Runtime, seed: int
+    ) -> Tuned:
+        """Runs on every rank, in place of `pack`."""
+
+
+def warm_up(quant: Quantizer, model: LanguageModel, runtime: Runtime) -> None:
+    """On every rank, compile the kernels of a calibration that is on the clock. It reads random tokens."""
+    if runtime.cuda and quant.calibration and quant.reads_training_text:
+        shape = _WARM_UP_SEQUENCES, quant.calibration.window
+        tokens = torch.randint(model.embed.num_embeddings, shape, generator=torch.Generator().manual_seed(0))
+        quant.measure(model, tokens.to(runtime.torch_device), runtime, 0)
 
 
 class TensorRow(NamedTuple):

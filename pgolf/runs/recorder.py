@@ -57,7 +57,9 @@ class Recorder:
             fallbacks=fallbacks,
             reused=self.result.reused or calibrated.reused,
             calibration_seconds=calibrated.seconds,
+            calibration_warmup_seconds=calibrated.warmup_seconds,
             packing_seconds=packed.packing_seconds,
+            tuning_seconds=packed.tuning_seconds,
             decoding_seconds=packed.decoding_seconds,
         )
 

@@ -68,7 +68,9 @@ class Result(Settings):
     over_cap: bool = False
     fallbacks: dict[str, str] = field(default_factory=dict)  # why a tensor is not stored as the recipe asks
     calibration_seconds: NonNegative | None = None
+    calibration_warmup_seconds: NonNegative = 0.0  # compilation before that, on random tokens
     packing_seconds: NonNegative | None = None
+    tuning_seconds: NonNegative = 0.0  # the part of that which read training text
     decoding_seconds: NonNegative | None = None
 
     def check(self) -> None:

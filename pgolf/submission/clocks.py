@@ -20,9 +20,10 @@ class Clocks:
         steps, calibration = _recorded(result.train_seconds), _recorded(result.calibration_seconds)
         on_the_clock = result.stages[-2:] if result.stages[-1].name == "blend" else result.stages[-1:]
         scoring = sum(stage.score_seconds for stage in on_the_clock)
+        compiling = _recorded(result.warmup_seconds) + result.calibration_warmup_seconds
         return cls(
-            training_strict=_recorded(result.warmup_seconds) + steps + calibration + _recorded(result.packing_seconds),
-            training_customary=steps + (calibration if calibrates_on_training_text else 0),
+            training_strict=compiling + steps + calibration + _recorded(result.packing_seconds),
+            training_customary=steps + (calibration if calibrates_on_training_text else 0) + result.tuning_seconds,
             evaluation_strict=_recorded(result.decoding_seconds) + result.score_warmup_seconds + scoring,
             evaluation_customary=scoring,
         )
