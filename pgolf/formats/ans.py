@@ -14,7 +14,7 @@ import numpy as np
 from pgolf.errors import require
 
 PRECISION = 24  # constriction's probabilities are multiples of 2⁻²⁴
-_SPREADS_PER_OCTAVE = 6
+_SPREADS_PER_OCTAVE = 4
 _MAX_SPREAD = 127
 _SMALL_ALPHABETS: dict[str, Any] = {
     "format": lzma.FORMAT_RAW,

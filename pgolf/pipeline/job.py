@@ -55,7 +55,7 @@ def _run_stages(job: Job, inputs: Inputs, recorder: Recorder, so_far: Result) ->
     if config.quant:
         recorder.scored(stage, sharing.score(job, checkpoint, text))
         calibrated = sharing.calibrate(job, checkpoint, inputs.tokens)
-        packed = stages.pack(job, checkpoint, calibrated.statistics, inputs.tokens)
+        packed = stages.pack(job, checkpoint, calibrated.statistics)
         recorder.packed(calibrated, packed)
         stage, checkpoint = "quantized", packed.checkpoint
         del calibrated  # gigabytes of the GPU's memory

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -20,7 +19,7 @@ from pgolf.pipeline.config import Config, Job
 from pgolf.pipeline.inputs import Inputs
 from pgolf.pipeline.validating import validator
 from pgolf.quant.calibration import Statistics
-from pgolf.quant.quantizer import TensorRow, Tuned, TuningQuantizer, tensor_report, warm_up
+from pgolf.quant.quantizer import TensorRow, tensor_report, warm_up
 from pgolf.runs.outcomes import Calibrated, Losses, Packed, Scored
 from pgolf.runs.recorder import Recorder
 from pgolf.scoring.blends import Blend, blended
@@ -70,35 +69,25 @@ def calibrate(config: Config, model: LanguageModel, tokens: TokenStream | None) 
         began = perf_counter()
         text = config.quant.calibration.text(model, tokens, config.runtime, config.seed)
         statistics = config.quant.measure(model, text, config.runtime, config.seed)
-    return Calibrated(statistics, perf_counter() - began, began - warming)
+    return Calibrated(statistics, perf_counter() - began, warmup_seconds=began - warming)
 
 
-def pack(job: Job, checkpoint: Checkpoint, statistics: Statistics, tokens: TokenStream | None) -> Packed:
+def pack(job: Job, checkpoint: Checkpoint, statistics: Statistics) -> Packed:
     """The artifact is written and then read back, so that every later score is that of the file."""
 
     def write() -> list[TensorRow]:
-        assert checkpoint.tokenizer
+        assert job.config.quant and checkpoint.tokenizer
         with _fitting_in_memory("packing", "the model's size, or run pgolf quantize with device=cpu"):
-            artifact = tuned.pack()
+            artifact = job.config.quant.pack(checkpoint, statistics, job.config.runtime)
         write_atomically(job.folder / TOKENIZER, checkpoint.tokenizer.model)
         write_atomically(job.folder / ARTIFACT, artifact.content)
         return tensor_report(checkpoint.model, artifact)
 
     began = perf_counter()
-    tuned = _tune(job.config, checkpoint, statistics, tokens)
     tensors = ranks.broadcast(write)
     written = perf_counter()
     decoded = read_artifact(job.folder / ARTIFACT, job.config_dirs)
-    return Packed(decoded, tensors, written - began, perf_counter() - written, tuned.seconds)
-
-
-def _tune(config: Config, checkpoint: Checkpoint, statistics: Statistics, tokens: TokenStream | None) -> Tuned:
-    assert config.quant
-    if not isinstance(config.quant, TuningQuantizer):
-        return Tuned(partial(config.quant.pack, checkpoint, statistics, config.runtime))
-    assert tokens
-    with _fitting_in_memory("tuning", "quant.calibration.window or the model's size"):
-        return config.quant.tune(checkpoint, statistics, tokens, config.runtime, config.seed)
+    return Packed(decoded, tensors, written - began, perf_counter() - written)
 
 
 def score(

@@ -17,7 +17,6 @@ from pgolf.pipeline.config import Config
 from pgolf.planning import fineweb_like, shares, timing, verdicts
 from pgolf.planning.plan import Cost, Plan
 from pgolf.planning.sizing import report_text
-from pgolf.quant.tuned_waterfill import TunedWaterfill
 from pgolf.training.schedule import Schedule
 from pgolf.ttt import lora_clock
 from pgolf.ttt.lora import PhasedLora
@@ -108,10 +107,6 @@ class _Rehearsal:
             with self._memory_for("calibration"):
                 cost = shares.calibration(self.model, tokens, quant, self.runtime, self.plan.ranks)
             self._report("calibration", cost)
-        if isinstance(quant, TunedWaterfill):
-            with self._memory_for("tuning"):
-                cost = shares.tuning(self.model, tokens, quant, self.runtime, self.plan.ranks)
-            self._report("tuning", cost)
 
     def blend(self) -> Tensor | None:
         if not self.config.blend:

@@ -18,8 +18,6 @@ from pgolf.planning.plan import Cost
 from pgolf.planning.timing import all_reduce_seconds, sample, timed
 from pgolf.quant.calibration import Statistics
 from pgolf.quant.quantizer import Quantizer, warm_up
-from pgolf.quant.tuned_waterfill import TunedWaterfill
-from pgolf.quant.tuning import Tuner
 from pgolf.scoring.blends import Blend, blended
 from pgolf.scoring.contexts import Context, Window
 from pgolf.scoring.learner import Adaptation
@@ -34,7 +32,6 @@ from pgolf.training.stepper import Stepper
 _MOST_STEPS = 255
 _COLD_CHUNKS = 2  # the first has no state to start from and the second has, so each loads kernels of its own
 _CALIBRATION_BATCHES = 4
-_TUNING_STEPS = 3
 _BLEND_TARGETS_ON_CPU = 1_000_000
 
 
@@ -91,26 +88,6 @@ def calibration(model: LanguageModel, tokens: TokenStream, quant: Quantizer, run
     if sampled < share:
         seconds += timed(measure, runtime)[1] * (share - sampled) / sampled
     return Cost(seconds + sum(all_reduce_seconds(total.nbytes, ranks) for total in statistics.values()), warmup)
-
-
-def tuning(model: LanguageModel, tokens: TokenStream, quant: TunedWaterfill, runtime: Runtime, ranks: int) -> Cost:
-    """A few steps after each stage. Neither the rounding, which is off the clock, nor the factors change their time."""
-    rows, window = quant.batch_shape
-    batches = replace(quant, batch_tokens=math.ceil(rows / ranks) * window).batches(tokens, runtime, 0)
-    device = runtime.torch_device
-    free = {name: matrix.weight.detach().to(device, copy=True) for name, matrix in model.matrices().items()}
-    factors = {
-        name: (torch.ones_like(weight[:, 0]), torch.ones_like(weight[0]).diag()) for name, weight in free.items()
-    }
-    tuner = Tuner(model, free, factors, runtime)
-    seconds = warmup = 0.0
-    for stage in quant.in_stages(model)[:-1]:
-        tuner.fix({name: free[name] for name in stage})
-        warmup += timed(lambda: tuner.gradients(next(batches)), runtime)[1]
-        done, sampled = sample(lambda: tuner.step(next(batches), 0.0), runtime, _TUNING_STEPS)
-        communication = all_reduce_seconds(sum(weight.nbytes for weight in tuner.free.values()), ranks)
-        seconds += quant.steps * (sampled / done + communication)
-    return Cost(seconds, warmup)
 
 
 def scoring(

@@ -18,14 +18,12 @@ _NCCL_GIB = 2  # assumed, for its buffers and the CUDA context, which PyTorch do
 
 def judge_training(plan: Plan, config: Config) -> None:
     calibration = _seconds(plan, "calibration") if calibrates_on_the_clock(config) else 0.0
-    quantizing = calibration + _seconds(plan, "tuning")
-    seconds = _seconds(plan, "training") + quantizing
+    seconds = _seconds(plan, "training") + calibration
     plan.report("Training clock", f"{seconds:.1f} s of {CLOCK_SECONDS}", train_seconds=seconds)
     if seconds > CLOCK_SECONDS:
-        room = math.floor(CLOCK_SECONDS - quantizing)
-        longest = "quant.steps" if quantizing > 2 * calibration else "quant.calibration.sequences"
-        fix = f"set train.seconds={room}" if room > 0 else f"lower {longest}"
-        cause = f", {quantizing:.1f} of them to calibrate," if quantizing else ""
+        room = math.floor(CLOCK_SECONDS - calibration)
+        fix = f"set train.seconds={room}" if room > 0 else "lower quant.calibration.sequences"
+        cause = f", {calibration:.1f} of them to calibrate," if calibration else ""
         plan.problems.append(f"training would take {seconds:.1f} s{cause} and may take {CLOCK_SECONDS}; {fix}")
 
 
@@ -57,11 +55,8 @@ def memory_fix(stage: str, config: Config, ranks: int) -> str:
         return "lower train.window and train.micro_batch_tokens together"
     if stage == "ttt" and isinstance(config.ttt, PhasedLora):
         return "lower ttt.documents or ttt.context"
-    if stage in ("calibration", "tuning"):
-        return "lower quant.calibration.window"
-    if stage == "blend":
-        return "lower blend.batch, or use blend=none"
-    return "set eval.batch to fewer windows, or lower eval.window"
+    fixes = {"calibration": "lower quant.calibration.window", "blend": "lower blend.batch, or use blend=none"}
+    return fixes.get(stage, "set eval.batch to fewer windows, or lower eval.window")
 
 
 def _faster_evaluation(plan: Plan, config: Config, seconds: float) -> list[str]:

@@ -15,7 +15,7 @@ from pgolf.formats.state_dict import Entry, Slice, pack_state, read_state
 from pgolf.quant.calibration import Statistics
 from pgolf.quant.foreign import ForeignModel
 from pgolf.quant.survey import Survey
-from pgolf.quant.waterfill import Filling
+from pgolf.quant.waterfill import fill
 
 # Rounding takes a step for each anti-diagonal, and does matrices of one shape together. So a table whose rows pass no
 # errors to one another is cut into blocks.
@@ -76,8 +76,8 @@ class Packer:
     def pack(self, max_bytes: int, held_out: Tensor) -> tuple[bytes, Packed]:
         state = self.model.state
         weights = {name: matrix.of(state[matrix.tensor].flatten()).float() for name, matrix in self.matrices.items()}
-        filling = Filling.of(weights, self.statistics, self.model.device, max_bytes, "max_bytes")
-        artifact = filling.fit(partial(pack_state, self.entries))
+        write = partial(pack_state, self.entries)
+        artifact = fill(weights, self.statistics, self.model.device, write, max_bytes, "max_bytes")
         decoded = read_state(artifact.content)
         tensors = {entry.names[0]: _account(entry, decoded[entry.names[0]], artifact) for entry in self.entries}
         return artifact.content, Packed(len(artifact), self._divergence(decoded, held_out), tensors)

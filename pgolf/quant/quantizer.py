@@ -1,7 +1,6 @@
 """What the pipeline asks of a `quant` component."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgolf.data.shards import TokenStream
 from pgolf.errors import require
 from pgolf.formats.artifact import Artifact
 from pgolf.formats.checkpoint import Checkpoint
@@ -47,21 +45,6 @@ class Quantizer(Settings, ABC):
     @abstractmethod
     def pack(self, checkpoint: Checkpoint, statistics: Statistics, runtime: Runtime) -> Artifact:
         """Runs on the first rank, and leaves its arguments untouched."""
-
-
-class Tuned(NamedTuple):
-    pack: Callable[[], Artifact]  # for the first rank
-    seconds: float = 0.0  # spent on training text
-
-
-class TuningQuantizer(Quantizer):
-    """Trains between roundings, so that every rank has a part in packing."""
-
-    @abstractmethod
-    def tune(
-        self, checkpoint: Checkpoint, statistics: Statistics, training: TokenStream, runtime: Runtime, seed: int
-    ) -> Tuned:
-        """Runs on every rank, in place of `pack`."""
 
 
 def warm_up(quant: Quantizer, model: LanguageModel, runtime: Runtime) -> None:

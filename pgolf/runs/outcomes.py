@@ -13,8 +13,8 @@ from pgolf.scoring.score import Score
 class Calibrated(NamedTuple):
     statistics: Statistics
     seconds: float = 0.0
-    warmup_seconds: float = 0.0  # compilation, which is not in `seconds`
     reused: bool = False  # from another arm of a sweep
+    warmup_seconds: float = 0.0  # compilation, which is not in `seconds`
 
 
 class Packed(NamedTuple):
@@ -22,7 +22,6 @@ class Packed(NamedTuple):
     tensors: list[TensorRow]
     packing_seconds: float
     decoding_seconds: float
-    tuning_seconds: float  # the part of packing that read training text
 
 
 class Losses(NamedTuple):

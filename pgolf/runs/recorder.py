@@ -59,7 +59,6 @@ class Recorder:
             calibration_seconds=calibrated.seconds,
             calibration_warmup_seconds=calibrated.warmup_seconds,
             packing_seconds=packed.packing_seconds,
-            tuning_seconds=packed.tuning_seconds,
             decoding_seconds=packed.decoding_seconds,
         )
 

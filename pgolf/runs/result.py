@@ -70,7 +70,6 @@ class Result(Settings):
     calibration_seconds: NonNegative | None = None
     calibration_warmup_seconds: NonNegative = 0.0  # compilation before that, on random tokens
     packing_seconds: NonNegative | None = None
-    tuning_seconds: NonNegative = 0.0  # the part of that which read training text
     decoding_seconds: NonNegative | None = None
 
     def check(self) -> None:

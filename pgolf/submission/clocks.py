@@ -23,7 +23,7 @@ class Clocks:
         compiling = _recorded(result.warmup_seconds) + result.calibration_warmup_seconds
         return cls(
             training_strict=compiling + steps + calibration + _recorded(result.packing_seconds),
-            training_customary=steps + (calibration if calibrates_on_training_text else 0) + result.tuning_seconds,
+            training_customary=steps + (calibration if calibrates_on_training_text else 0),
             evaluation_strict=_recorded(result.decoding_seconds) + result.score_warmup_seconds + scoring,
             evaluation_customary=scoring,
         )

@@ -213,7 +213,8 @@ def test_ttt15_is_one_command_with_one_score_to_compare_against(trained, tmp_pat
 def test_every_arm_of_every_sweep_builds(sweep, tmp_path, monkeypatch):
     arms = []
     monkeypatch.setattr("pgolf.pipeline.job.run", lambda job: arms.append(job.config))
-    command("train", "experiment=hybrid7_minute", f"sweep={sweep}", out=tmp_path)
+    experiment = [] if sweep == "flagship" else ["experiment=hybrid7_minute"]
+    command("train", *experiment, f"sweep={sweep}", out=tmp_path)
     assert len({str(arm.plain | {"out": None}) for arm in arms}) == len(arms) > 1
     for arm in arms:
         assert arm.train.rows(8) > 0

@@ -13,7 +13,6 @@ from tiny import CPU, LOOPED, TINY, command, configured, random_model, random_te
 from pgolf.planning import fineweb_like, shares, timing, verdicts
 from pgolf.planning.plan import Cost, Figures, Plan
 from pgolf.planning.rehearsal import project_steps
-from pgolf.quant.tuning import Tuner
 from pgolf.scoring.contexts import Stream, Windows
 from pgolf.scoring.learner import Adaptation, Learner, in_chunks
 from pgolf.training.stepper import Stepper
@@ -164,20 +163,6 @@ def test_the_override_for_an_exceeded_training_clock_fits_it(corpus, tmp_path):
     figures = figures_in(tmp_path)
     assert 599 < seconds + figures["stages"]["calibration"]["seconds"] <= 600
     assert figures["problems"] == [message.removeprefix("Error: ")]
-
-
-@pytest.mark.slow
-def test_tuning_is_on_the_training_clock_with_one_ranks_share_of_each_step(corpus, tmp_path, monkeypatch):
-    rows, step = [], Tuner.step
-    monkeypatch.setattr(Tuner, "step", lambda self, batch, lr: (rows.append(len(batch)), step(self, batch, lr)))
-    monkeypatch.setattr(shares, "sample", lambda work, *_: (work(), (1, 0.1))[1])
-    monkeypatch.setattr(shares, "scoring", lambda *_: Cost(1.0))
-    monkeypatch.setattr(shares, "all_reduce_seconds", lambda *_: 0.0)
-    tuned = "quant=tuned_waterfill", "quant.stages=3", "quant.steps=5", "quant.batch_tokens=512"
-    figures = plan(*MEASURED, *corpus, *tuned, "ttt=none", "nproc=4", out=tmp_path)
-    seconds = {stage: cost["seconds"] for stage, cost in figures["stages"].items()}
-    assert (rows, seconds["tuning"]) == ([2, 2], pytest.approx(2 * 5 * 0.1))
-    assert figures["train_seconds"] == pytest.approx(seconds["training"] + seconds["calibration"] + seconds["tuning"])
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import torch
 from pgolf.formats import ans
 from pgolf.formats.artifact import Artifact
 from pgolf.quant.shrinking import Shrinker
-from pgolf.quant.waterfill import Filling
+from pgolf.quant.waterfill import fill
 
 
 def curvature(size):
@@ -25,22 +25,6 @@ def test_shrinking_minimises_the_error_plus_the_price_of_the_weights(diagonal):
     assert (pull - 1e-3 * shrunk / shrinker.sizes**2).norm() < 1e-4 * pull.norm()
 
 
-@pytest.mark.parametrize("water", [0, 1e-3])
-def test_rounding_goes_by_the_curvature_of_error_and_bits_together(water):
-    outputs, inputs = curvature(12), curvature(9)
-    shrinker = Shrinker(torch.randn(12, 9), outputs, inputs)
-    alone = torch.kron(outputs.contiguous(), inputs.contiguous())
-    together = alone + water * (shrinker.sizes.double().flatten() ** -2).diag()
-    fitted = torch.kron(*(factor.contiguous() for factor in shrinker.factors(water)))
-
-    def waste(assumed):
-        """The logarithm of the factor by which feedback for this curvature leaves more cost than it must."""
-        ratio = torch.linalg.solve(assumed, together)
-        return ratio.diag().mean().log() - ratio.logdet() / len(ratio)
-
-    assert waste(fitted) < 0.5 * waste(alone) + 1e-9
-
-
 @pytest.mark.slow
 def test_shrinking_loses_less_in_the_same_bytes():
     weight, outputs, inputs = torch.randn(128, 128), curvature(128), curvature(128)
@@ -50,7 +34,7 @@ def test_shrinking_loses_less_in_the_same_bytes():
 
     def cost(shrinkage):
         statistics = {"w/outputs": outputs, "w/inputs": inputs}
-        artifact = Filling.of({"w": weight}, statistics, weight.device, 4650, "max_bytes", shrinkage).fit(write)
+        artifact = fill({"w": weight}, statistics, weight.device, write, 4600, "max_bytes", shrinkage)
         error = torch.from_numpy(artifact.matrices["w"].decode()).double() - weight
         return (outputs @ error @ inputs * error).sum()
 

@@ -295,8 +295,7 @@ def test_clocks():
     assert Clocks.of(result, calibrates_on_training_text=True) == Clocks(15, 6, 16 + 128 + 256, 128 + 256)
     assert Clocks.of(replace(result, stages=stages[:2]), False) == Clocks(15, 2, 16 + 64, 64)
     assert Clocks.of(replace(result, score_warmup_seconds=512), True) == Clocks(15, 6, 16 + 512 + 384, 384)
-    tuned = replace(result, calibration_warmup_seconds=1024, tuning_seconds=0.5)
-    assert Clocks.of(tuned, True) == Clocks(15 + 1024, 6.5, 16 + 384, 384)
+    assert Clocks.of(replace(result, calibration_warmup_seconds=512), True) == Clocks(15 + 512, 6, 16 + 384, 384)
 
 
 def edited(name, **changes):

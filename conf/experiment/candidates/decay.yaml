@@ -1,0 +1,11 @@
+# @package _global_
+# The control, with waterfill and twice the weight decay.
+defaults:
+  - /experiment/record2135
+  - override /quant: waterfill
+  - _self_
+optim:
+  weight_decay: 0.2
+tuned:
+  quant:
+    calibration: {sequences: 256}
