@@ -36,6 +36,7 @@ from pgolf.submission.components import Registry
 from pgolf.submission.minify import unparse
 from pgolf.submission.script import Script, build_script, check_alone, script_content
 from pgolf.submission.variables import with_variables
+from pgolf.ttt.lora import PhasedLora
 
 pytestmark = pytest.mark.slow
 
@@ -420,9 +421,10 @@ def test_the_experiments_leave_room_for_their_code(experiment, tmp_path):
     assert len(script.content) < 100_000
     assert yaml.safe_load(unpacked(script.content, tmp_path)["CONFIG"])["data"] == config.plain["data"]
     packed = {path.relative_to(tmp_path / "pgolf").as_posix() for path in tmp_path.glob("pgolf/**/*.py")}
-    assert ("ttt/lora.py" in packed) == experiment.startswith(("recurrent11", "record2014", "record2135"))
+    assert ("ttt/lora.py" in packed) == isinstance(config.ttt, PhasedLora)
+    assert ("quant/waterfill.py" in packed) == (experiment == "flagship")
     assert ("kernels/scan/fused/chunks.py" in packed) == ("M" in config.model.layers)
-    assert packed.isdisjoint({"cli/__init__.py", "report/plots.py", "quant/waterfill.py", "audit/__init__.py"})
+    assert packed.isdisjoint({"cli/__init__.py", "report/plots.py", "audit/__init__.py"})
 
 
 @pytest.mark.slow
