@@ -1,5 +1,8 @@
 """The command line. Hydra and OmegaConf end here."""
 
 from pgolf.cli.commands import main, run_command
+from pgolf.cli.resolvers import register_resolvers
 
 __all__ = ["main", "run_command"]
+
+register_resolvers()  # on import, since the processes of ranks and arms resolve configs too

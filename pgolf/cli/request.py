@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, Node, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pgolf.cli.overrides import FROM_CHECKPOINT, inherited_keys
@@ -21,24 +21,6 @@ from pgolf.settings import Count, Settings
 
 _KEYS = {*GROUPS, *RUNTIME_KEYS, "checkpoint", "init", "out", "nproc", "seed", "cache", "measure"}
 _KEYS |= {"prompt", "length", "temperature"}
-
-
-def _tuned(default: Any, *, _node_: Node, _root_: DictConfig) -> Any:
-    """KEY: ${tuned:a} is a, unless the experiment has a value for tuned.KEY."""
-    return OmegaConf.select(_root_, f"tuned.{_node_._get_full_key(None)}", default=default)
-
-
-def _last_layers(layers: str, letter: str, count: int) -> list[int]:
-    """${last_layers:MAMA,A,2} is [1, 3]: the last two layers that have the letter A."""
-    return [index for index, own in enumerate(layers) if own == letter][-count:]
-
-
-OmegaConf.register_new_resolver("tuned", _tuned, replace=True)
-# ${unless:${a},b} is b while a is null, and null once a is set.
-OmegaConf.register_new_resolver("unless", lambda given, value: value if given is None else None, replace=True)
-OmegaConf.register_new_resolver("share", lambda whole, share: max(1, round(whole * share)), replace=True)
-OmegaConf.register_new_resolver("least", lambda *values: min(filter(None, values)), replace=True)
-OmegaConf.register_new_resolver("last_layers", _last_layers, replace=True)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import sys
 from pkgutil import resolve_name
 
 import pytest
+import yaml
 from tiny import TINY, command, result_of
 
 import pgolf
@@ -45,6 +46,15 @@ def test_the_wheel_runs_a_sweep_from_its_own_files(installed, corpus, tmp_path):
     scores = [result_of(path.parent)["val_bpb"] for path in tmp_path.glob("sweep/*/result.json")]
     assert len(scores) == 2
     assert all(f"{score:.5f}" in report.rpartition("Scored on")[2] for score in scores)
+
+
+def test_a_fresh_process_prints_a_config_with_every_resolver_resolved():
+    choices = "experiment=recurrent11_minute", "technique=[value_embeddings,length_schedule]"
+    config = yaml.safe_load(run(sys.executable, "-m", "pgolf", "train", *choices, "--cfg", "job", "--resolve"))
+    assert config["train"]["steps"] == 600
+    assert config["train"]["length_schedule"] == [[0, 512], [0.1, 1024], [0.7, 2048]]
+    assert config["model"]["value_layers"] == [9, 10]
+    assert (config["ttt"]["prefix"], config["ttt"]["short_chunks"]) == (100, [])
 
 
 @pytest.mark.slow
