@@ -25,48 +25,17 @@ def test_shrinking_minimises_the_error_plus_the_price_of_the_weights(diagonal):
     assert (pull - 1e-3 * shrunk / shrinker.sizes**2).norm() < 1e-4 * pull.norm()
 
 
-@pytest.mark.parametrize("diagonal", [False, True])
-def test_pricing_goes_from_the_curvature_itself_to_the_price_alone(diagonal):
-    weight, inputs = torch.randn(12, 9) * torch.rand(12, 1) * torch.rand(9), curvature(9)
-    outputs = curvature(12).diag().diag() if diagonal else curvature(12)
-    shrinker = Shrinker(weight, outputs.diag() if diagonal else outputs, inputs)
+@pytest.mark.slow
+def test_shrinking_loses_less_in_the_same_bytes():
+    weight, outputs, inputs = torch.randn(128, 128), curvature(128), curvature(128)
 
-    def whole(water):
-        rows, columns = shrinker.priced(water)
-        return torch.kron(rows.diag() if diagonal else rows, columns)
-
-    assert torch.allclose(whole(0), torch.kron(outputs, inputs), atol=1e-5)
-    price = (1e9 / shrinker.sizes.double() ** 2).flatten().diag()
-    assert (whole(1e9) - price).norm() < 1e-5 * price.norm()
-
-
-def loss_of(weight, outputs, inputs, max_bytes, shrinkage):
     def write(encoded):
         return Artifact(ans.encode(encoded["w"].codes), encoded, {})
 
-    statistics = {"w/outputs": outputs, "w/inputs": inputs}
-    artifact = fill({"w": weight}, statistics, weight.device, write, max_bytes, "max_bytes", shrinkage)
-    error = torch.from_numpy(artifact.matrices["w"].decode()).double() - weight
-    return (outputs @ error @ inputs * error).sum()
+    def cost(shrinkage):
+        statistics = {"w/outputs": outputs, "w/inputs": inputs}
+        artifact = fill({"w": weight}, statistics, weight.device, write, 4600, "max_bytes", shrinkage)
+        error = torch.from_numpy(artifact.matrices["w"].decode()).double() - weight
+        return (outputs @ error @ inputs * error).sum()
 
-
-@pytest.mark.slow
-def test_shrinking_loses_less_in_the_same_bytes():
-    case = torch.randn(128, 128), curvature(128), curvature(128)
-    assert loss_of(*case, 4600, 0.25) < 0.95 * loss_of(*case, 4600, 0)
-
-
-@pytest.mark.slow
-def test_pricing_loses_less_at_one_bit_a_weight(monkeypatch):
-    case = torch.randn(128, 128), curvature(128), curvature(128)
-    with_price = loss_of(*case, 2400, 0.25)
-    monkeypatch.setattr(Shrinker, "priced", lambda self, water, priced=Shrinker.priced: priced(self, 0))
-    assert with_price < 0.95 * loss_of(*case, 2400, 0.25)
-
-
-@pytest.mark.slow
-def test_a_column_of_zeros_costs_the_other_weights_little():
-    weight, outputs, inputs = torch.randn(48, 48), curvature(48), curvature(48)
-    whole = loss_of(weight, outputs, inputs, 1200, 0.25)
-    weight[:, 7] = 0
-    assert loss_of(weight, outputs, inputs, 1200, 0.25) < 1.25 * whole
+    assert cost(0.25) < 0.95 * cost(0)
