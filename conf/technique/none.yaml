@@ -1,1 +1,2 @@
+# @package _global_
 # The control: no technique.

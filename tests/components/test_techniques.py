@@ -63,6 +63,12 @@ def test_every_technique_is_in_a_group():
     assert set(",".join(GROUPS).split(",")) == TECHNIQUES - {"none", "loop", "loop_untied"}  # the model has a loop
 
 
+@pytest.mark.parametrize("technique", sorted(TECHNIQUES))
+def test_a_technique_needs_no_sweep_and_only_the_control_changes_nothing(technique):
+    plain, changed = (configured("experiment=flagship", *more).plain for more in ([], [f"technique={technique}"]))
+    assert (changed == plain) == (technique == "none")
+
+
 def test_techniques_go_together_and_fit_an_experiments_own_sizes():
     config = configured(
         "experiment=recurrent11", "technique=[value_embeddings,untied_mlps,length_schedule,swa,ternary]"
