@@ -25,17 +25,25 @@ def test_shrinking_minimises_the_error_plus_the_price_of_the_weights(diagonal):
     assert (pull - 1e-3 * shrunk / shrinker.sizes**2).norm() < 1e-4 * pull.norm()
 
 
-@pytest.mark.slow
-def test_shrinking_loses_less_in_the_same_bytes():
-    weight, outputs, inputs = torch.randn(128, 128), curvature(128), curvature(128)
-
+def loss_of(weight, outputs, inputs, max_bytes, shrinkage):
     def write(encoded):
         return Artifact(ans.encode(encoded["w"].codes), encoded, {})
 
-    def cost(shrinkage):
-        statistics = {"w/outputs": outputs, "w/inputs": inputs}
-        artifact = fill({"w": weight}, statistics, weight.device, write, 4600, "max_bytes", shrinkage)
-        error = torch.from_numpy(artifact.matrices["w"].decode()).double() - weight
-        return (outputs @ error @ inputs * error).sum()
+    statistics = {"w/outputs": outputs, "w/inputs": inputs}
+    artifact = fill({"w": weight}, statistics, weight.device, write, max_bytes, "max_bytes", shrinkage)
+    error = torch.from_numpy(artifact.matrices["w"].decode()).double() - weight
+    return (outputs @ error @ inputs * error).sum()
 
-    assert cost(0.25) < 0.95 * cost(0)
+
+@pytest.mark.slow
+def test_shrinking_loses_less_in_the_same_bytes():
+    case = torch.randn(128, 128), curvature(128), curvature(128)
+    assert loss_of(*case, 4600, 0.25) < 0.95 * loss_of(*case, 4600, 0)
+
+
+@pytest.mark.slow
+def test_a_column_of_zeros_costs_the_other_weights_little():
+    weight, outputs, inputs = torch.randn(48, 48), curvature(48), curvature(48)
+    whole = loss_of(weight, outputs, inputs, 1200, 0.25)
+    weight[:, 7] = 0
+    assert loss_of(weight, outputs, inputs, 1200, 0.25) < 1.25 * whole
