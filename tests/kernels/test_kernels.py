@@ -13,7 +13,7 @@ from pgolf.kernels.attention import segment_attention
 from pgolf.kernels.attention.fused import fused_segment_attention
 from pgolf.kernels.loss import plain_loss
 from pgolf.kernels.loss.fused import fused_loss, fused_training_loss
-from pgolf.kernels.mlp import plain_mlp, plain_residual_mlp
+from pgolf.kernels.mlp import fp8, plain_mlp, plain_residual_mlp
 from pgolf.kernels.mlp.fp8 import FP8, fp8_mlp, fp8_residual_mlp
 from pgolf.kernels.mlp.fused import fused_mlp, fused_residual_mlp
 from pgolf.kernels.muon import nesterov, orthogonalise
@@ -112,6 +112,16 @@ def test_fp8_mlp_has_only_fp8s_rounding_errors_at_any_scale(fp8_rounding, rows, 
     alone, in_stream = (mlp if rows < 1000 else torch.compile(mlp) for mlp in (fp8_mlp, fp8_residual_mlp))
     assert errors(alone, plain_mlp, (x, *weights), WIDE_RANGE, slope).max() < 0.12
     assert errors(in_stream, plain_residual_mlp, (x, y, *weights), WIDE_RANGE, 0.3, slope).max() < 0.12
+
+
+@pytest.mark.parametrize(("tokens", "part"), [(300, 128), *gpu_only((20_000, fp8._PART_TOKENS))])
+def test_the_parts_of_an_fp8_weight_gradient_add_up_to_the_whole(fp8_rounding, monkeypatch, tokens, part):
+    monkeypatch.setattr(fp8, "_PART_TOKENS", part)
+    hidden, x = (torch.randn(tokens, columns, device=DEVICE).to(FP8) for columns in (272, 48))
+    parts = fp8._weight_gradient(hidden, x, torch.ones(tokens, device=DEVICE), torch.float32)
+    exact = hidden.double().T @ x.double()
+    assert len(parts) == 3
+    assert (parts.sum(0) - exact).norm() < 0.01 * exact.norm()
 
 
 @pytest.mark.parametrize(

@@ -57,11 +57,12 @@ def test_the_fp8_mlp_compiles_for_hopper():
         y = fp8_residual_mlp(x.requires_grad_(), x, up, down, 0.5, 0.3)
     with compiling_for(90) as backward:
         y.sum().backward()
-    assert (len(forward), len(backward)) == (2, 3)
+    assert (len(forward), len(backward)) == (2, 4)
     for kernels in (forward, backward):
-        for name, programs in {"fp8_hidden_kernel": 3, "fp8_output_kernel": 2}.items():
+        for name, programs in {"fp8_hidden_kernel": 2, "fp8_output_kernel": 2}.items():
             assert ".f32.e4m3.e4m3" in kernels[name].asm["ptx"]
             assert kernels[name].metadata.shared <= 226 * 1024 / programs
+    assert "ldmatrix.sync.aligned.m8n8.x4.trans" in backward["fp8_weight_gradient_kernel"].asm["ptx"]
 
 
 def test_attention_with_all_its_options_compiles_for_hopper():
