@@ -55,6 +55,10 @@ def _tiles(x: Tensor, stride: int, block: int, L: Layout) -> Tensor | TensorDesc
     return TensorDescriptor(x, list(x.shape), strides, block_shape=[1, block, L.HEAD_SIZE])
 
 
+def _whole_rows(x: Tensor) -> Tensor | TensorDescriptor:
+    return TensorDescriptor.from_tensor(x, [1, x.shape[1]]) if _has_tma(x.device) else x
+
+
 def _common_arguments(x: Inputs, out: Outputs, tiling: Tiling, L: Layout) -> dict[str, Any]:
     """What all three kernels of tiles.py take."""
     return {
@@ -63,7 +67,6 @@ def _common_arguments(x: Inputs, out: Outputs, tiling: Tiling, L: Layout) -> dic
         "q_ptr": x.q,
         "cos_sin_ptr": x.cos_sin,
         "o_ptr": out.o,
-        "lse_ptr": out.lse,
         "q_len": x.q.shape[1],
         "kv_len": x.k.shape[1],
         "L": replace(L, BLOCK_M=tiling.rows, BLOCK_N=tiling.keys),
@@ -90,6 +93,7 @@ def _attend(x: Inputs, L: Layout) -> Outputs:
         first_key_ptr=x.first_key,
         gain_ptr=x.gain,
         q_rows_ptr=x.q_rows,
+        lse_ptr=out.lse,
         y_share_ptr=out.y_share,
         **_common_arguments(x, out, tiling, L),
     )
@@ -102,18 +106,20 @@ def _attend_backward(
     """Fills dq, dk and dv, and returns each query's part of its gain's gradient: (batch, heads, q_len)."""
     batch, q_len, kv_len = x.q.shape[0], x.q.shape[1], x.k.shape[1]
     q_rows, dy_rows = _empty_rows(x.q, L) if x.q_rows is None else x.q_rows, _empty_rows(x.q, L)
-    delta, do_share = torch.empty_like(out.lse), torch.empty_like(out.lse)
-    dgain = out.lse.new_empty(batch, L.KV_HEADS * L.GROUP, q_len)
     tiling = NARROW if L.HEAD_SIZE <= 64 else WIDE
-    tiles.segment_attention_dq_kernel[L.KV_HEADS, triton.cdiv(q_len * L.GROUP, tiling.rows), batch](
+    row_tiles = triton.cdiv(q_len * L.GROUP, tiling.rows)
+    statistics = out.lse.new_empty(batch * L.KV_HEADS * row_tiles, 2 * tiling.rows)
+    do_share, dgain = torch.empty_like(out.lse), out.lse.new_empty(batch, L.KV_HEADS * L.GROUP, q_len)
+    tiles.segment_attention_dq_kernel[L.KV_HEADS, row_tiles, batch](
         first_key_ptr=x.first_key,
         gain_ptr=x.gain,
+        lse_ptr=out.lse,
         do_ptr=do.contiguous(),
         dq_ptr=dq,
         dgain_ptr=dgain,
         q_rows_ptr=q_rows,
         dy_rows_ptr=dy_rows,
-        delta_ptr=delta,
+        statistics_ptr=statistics,
         do_share_ptr=do_share,
         **_common_arguments(x, out, tiling, L),
     )
@@ -122,7 +128,7 @@ def _attend_backward(
         q_tiles=_tiles(q_rows, L.HEAD_SIZE, tiling.rows, L),
         dy_tiles=_tiles(dy_rows, L.HEAD_SIZE, tiling.rows, L),
         end_query_ptr=torch.searchsorted(x.first_key, keys, right=True, out_int32=True),
-        delta_ptr=delta,
+        statistics=_whole_rows(statistics),
         y_share_ptr=out.y_share,
         do_share_ptr=do_share,
         dy_rows_ptr=dy_rows,

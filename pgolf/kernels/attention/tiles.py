@@ -44,6 +44,16 @@ def _load_tile(tiles, sequence, start, length, head, BLOCK: tl.constexpr, STRIDE
 
 
 @triton.jit
+def _load_statistics(statistics, tile, L: tl.constexpr):
+    """lse and delta of a tile of rows. Every thread needs a quarter of them, so they lie together, for one fetch."""
+    if isinstance(statistics, tl.tensor):
+        both = tl.load(statistics + tile * (2 * L.BLOCK_M) + tl.arange(0, 2 * L.BLOCK_M))
+    else:
+        both = statistics.load([tile, 0])
+    return tl.split(both.reshape(L.BLOCK_M, 2))
+
+
+@triton.jit
 def _rows(q_len, L: tl.constexpr):
     """This program's rows: their times, tokens, heads, and places among all rows. The last row fills a short tile."""
     kv_head, sequence = tl.program_id(0), tl.program_id(2).to(tl.int64)
@@ -100,7 +110,10 @@ def _share(x, v):
 
 @triton.jit
 def _attend(q, k_tiles, v_tiles, kv_len, start, end, visible, acc, total, peak, BOUNDED: tl.constexpr, L: tl.constexpr):
-    """Online softmax: `acc` sums the weighted values, `total` the weights, and a logit of `peak` has the weight 1."""
+    """Online softmax: `acc` sums the weighted values, `total` the weights, and a logit of `peak` has the weight 1.
+
+    `total` has eight sums for each row, so that threads exchange nothing in the loop.
+    """
     kv_head, sequence = tl.program_id(0), tl.program_id(2)
     for at in range(start, end, L.BLOCK_N):
         k = _load_tile(k_tiles, sequence, at, kv_len, kv_head, L.BLOCK_N, L.K_STRIDE, L)  # (BLOCK_N, HEAD_SIZE)
@@ -110,10 +123,10 @@ def _attend(q, k_tiles, v_tiles, kv_len, start, end, visible, acc, total, peak, 
         else:
             higher = tl.maximum(peak, tl.max(scores, 1) * L.SCALE)
             p, rescale = tl.exp2(scores * L.SCALE - higher[:, None]), tl.exp2(peak - higher)
-            peak, total, acc = higher, total * rescale, acc * rescale[:, None]
+            peak, total, acc = higher, total * rescale[:, None], acc * rescale[:, None]
         v = _load_tile(v_tiles, sequence, at, kv_len, kv_head, L.BLOCK_N, L.V_STRIDE, L)
         acc = tl.dot(p.to(v.dtype), v, acc)  # (BLOCK_M, HEAD_SIZE)
-        total += tl.sum(p, 1)
+        total += tl.sum(p.reshape(L.BLOCK_M, L.BLOCK_N // 8, 8), 1)
     return acc, total, peak
 
 
@@ -146,7 +159,7 @@ def segment_attention_kernel(
         q = _store_and_reload(x, q_rows_ptr, slots, L)  # (BLOCK_M, HEAD_SIZE)
     else:
         q = tl.load(head_ptrs(q_ptr, tokens, heads, L.Q_STRIDE, L))
-    acc, total = tl.full([L.BLOCK_M, L.HEAD_SIZE], 0, tl.float32), tl.full([L.BLOCK_M], 0, tl.float32)
+    acc, total = tl.full([L.BLOCK_M, L.HEAD_SIZE], 0, tl.float32), tl.full([L.BLOCK_M, 8], 0, tl.float32)
     peak = tl.full([L.BLOCK_M], -1e30, tl.float32)
     if L.PROJECTED:
         # Normalised queries and keys bound the logits. Unless a gain is large, softmax then needs no running maximum.
@@ -156,6 +169,7 @@ def segment_attention_kernel(
         acc, total, peak = _attend(q, k_tiles, v_tiles, kv_len, start, middle, visible, acc, total, peak, True, L)
         start = middle
     acc, total, peak = _attend(q, k_tiles, v_tiles, kv_len, start, end, visible, acc, total, peak, False, L)
+    total = tl.sum(total, 1)
     y = acc * (1 / total)[:, None]  # (BLOCK_M, HEAD_SIZE)
     if L.EXCLUDE_SELF:
         own_v = laid_out_like(own_v, y)
@@ -183,8 +197,8 @@ def segment_attention_dq_kernel(
     dgain_ptr,  # out: (batch, heads, q_len)
     q_rows_ptr,  # in if PROJECTED, else out: (batch × KV_HEADS, rows, HEAD_SIZE)
     dy_rows_ptr,  # out: likewise
-    delta_ptr,  # out: (batch × KV_HEADS, rows)
-    do_share_ptr,  # out: likewise
+    statistics_ptr,  # out: (batch × KV_HEADS × tiles of rows, BLOCK_M × 2), each row's lse and delta
+    do_share_ptr,  # out: (batch × KV_HEADS, rows)
     q_len,
     kv_len,
     L: tl.constexpr,
@@ -215,7 +229,10 @@ def segment_attention_dq_kernel(
     if L.GATED:
         dy *= gates[:, None]
         tl.store(dq_ptr + tokens * L.Q_STRIDE + L.GATE_COLUMN + heads, delta * (1 - gates))
-    tl.store(delta_ptr + slots, delta)
+    tile = (sequence * L.KV_HEADS + kv_head) * tl.num_programs(1) + _first_row(L) // L.BLOCK_M
+    statistics_ptr += tile * (2 * L.BLOCK_M) + 2 * tl.arange(0, L.BLOCK_M)
+    tl.store(statistics_ptr, lse)
+    tl.store(statistics_ptr + 1, delta)
     if L.EXCLUDE_SELF or L.GATED:
         dy = _store_and_reload(dy, dy_rows_ptr, slots, L)
     else:
@@ -249,8 +266,7 @@ def segment_attention_dkv_kernel(
     end_query_ptr,  # (batch, kv_len): the first query that no longer sees each key
     cos_sin_ptr,
     o_ptr,
-    lse_ptr,
-    delta_ptr,
+    statistics,
     y_share_ptr,
     do_share_ptr,
     dy_rows_ptr,
@@ -273,17 +289,18 @@ def segment_attention_dkv_kernel(
     k = _load_tile(k_tiles, sequence, start, kv_len, kv_head, L.BLOCK_N, L.K_STRIDE, L)  # (BLOCK_N, HEAD_SIZE)
     v = _load_tile(v_tiles, sequence, start, kv_len, kv_head, L.BLOCK_N, L.V_STRIDE, L)
     dk, dv = tl.full([L.BLOCK_N, L.HEAD_SIZE], 0, tl.float32), tl.full([L.BLOCK_N, L.HEAD_SIZE], 0, tl.float32)
-    for at in range(tl.maximum(start - kv_len + q_len, 0) * L.GROUP, end, L.BLOCK_M):
+    first_row = tl.maximum(start - kv_len + q_len, 0) * L.GROUP
+    for tile in range(first_row // L.BLOCK_M, tl.cdiv(end, L.BLOCK_M)):
+        at = tile * L.BLOCK_M
         q = _load_tile(q_tiles, batch_head, at, rows, 0, L.BLOCK_M, L.HEAD_SIZE, L)  # (BLOCK_M, HEAD_SIZE)
         dy = _load_tile(dy_tiles, batch_head, at, rows, 0, L.BLOCK_M, L.HEAD_SIZE, L)
-        offsets = at + tl.arange(0, L.BLOCK_M)
-        slots, exist = first_slot + offsets, offsets < rows
+        lse, delta = _load_statistics(statistics, batch_head * tl.cdiv(rows, L.BLOCK_M) + tile, L)
         scores = tl.dot(k, q.T)  # (BLOCK_N, BLOCK_M)
         # With the mask before the scaling, ptxas would wait for each step of each matmul.
-        p = tl.exp2(_mask(scores * L.SCALE - tl.load(lse_ptr + slots, exist, 0.0), at, visible))
+        p = tl.exp2(_mask(scores * L.SCALE - lse, at, visible))
         dv = tl.dot(p.to(q.dtype), dy, dv)
         dp = tl.dot(v, dy.T)  # any earlier, and registers would spill
-        ds = p * (dp - tl.load(delta_ptr + slots, exist, 0.0))
+        ds = p * (dp - delta)
         dk = tl.dot(ds.to(q.dtype), q, dk)
     dk *= L.SCALE * _LN_2
 
