@@ -25,7 +25,7 @@ MEASURED = [*TINY, NO_TEXT, "measure=true", "eval.max_docs=2", "quant=gptq_train
 def short_samples(monkeypatch):
     monkeypatch.setattr(stages, "SAMPLE_SECONDS", 0.01)
     monkeypatch.setattr(measure, "_TRAINING_TOKENS", 1 << 16)
-    monkeypatch.setattr(measure.gc, "collect", lambda: 0)  # each collection walks all that the suite has imported
+    monkeypatch.setattr(measure.gc, "collect", lambda *_: 0)  # each collection walks all that the suite has imported
 
 
 def figures_in(folder):

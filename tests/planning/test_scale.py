@@ -30,7 +30,7 @@ TIMED = [*SHORT, *LOOPED, "train.steps=null", "train.seconds=1"]
 def short_samples(monkeypatch):
     monkeypatch.setattr(stages, "SAMPLE_SECONDS", 0.01)
     monkeypatch.setattr(measure, "_TRAINING_TOKENS", 1 << 16)
-    monkeypatch.setattr(measure.gc, "collect", lambda: 0)
+    monkeypatch.setattr(measure.gc, "collect", lambda *_: 0)
 
 
 @pytest.fixture
