@@ -125,7 +125,7 @@ def ans_decode(stream: bytes, shape: tuple[int, int]) -> np.ndarray:
 def ans_classes(row_spreads: np.ndarray, column_spreads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Flat indices in order of class, and where in them each class after the first begins."""
     classes = (row_spreads[:, None] + column_spreads).ravel()
-    counts = np.bincount(classes)
+    counts = np.convolve(np.bincount(row_spreads), np.bincount(column_spreads))
     return np.argsort(classes, kind="stable"), np.cumsum(counts[counts > 0])[:-1]
 
 

@@ -181,6 +181,8 @@ def _copy_to_save(tensor: Tensor) -> Tensor:
 
 def is_mask(tensor: Tensor) -> bool:
     """It has two values at most. Rounding would break a test for one of them, and it compresses well as it is."""
+    if len(tensor.flatten()[:8].unique()) > 2:  # which spares five passes over nearly every weight
+        return False
     return not tensor.numel() or bool(((tensor == tensor.min()) | (tensor == tensor.max())).all())
 
 
