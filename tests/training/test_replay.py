@@ -30,6 +30,16 @@ def losses(folder):
     return np.array([loss for _, loss in curve(folder)])
 
 
+@pytest.fixture
+def deterministic(monkeypatch):
+    """PyTorch's atomic additions come in any order, so that even two runs without graphs would drift apart."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("case", CASES)
 def test_fifty_steps_have_the_same_losses_across_stages_and_a_resume(case, corpus, tmp_path, monkeypatch):
     overrides, recorded, record = [*RUN, *corpus, *CASES[case]], [], Trainer.record
@@ -38,7 +48,7 @@ def test_fifty_steps_have_the_same_losses_across_stages_and_a_resume(case, corpu
     stop(overrides, tmp_path / "replayed", step=30)
     command("train", f"resume={tmp_path / 'replayed'}", *overrides, out=tmp_path / "replayed")
     assert recorded == [3 if case == "looped" else 1] * 2
-    np.testing.assert_allclose(losses(tmp_path / "replayed"), losses(tmp_path / "plain"), rtol=1e-3)
+    np.testing.assert_array_equal(losses(tmp_path / "replayed"), losses(tmp_path / "plain"))
 
 
 @dataclass(frozen=True)
