@@ -256,11 +256,20 @@ def test_bfloat16_autocast_and_tables_in_blocks(dtype, device, tmp_path, monkeyp
         torch.testing.assert_close(tensor, module.state_dict()[name].cpu(), atol=0.05, rtol=0)
 
 
+def test_buffers_that_fill_the_budget_are_refused_before_calibration_unless_they_compress(tmp_path):
+    path = tmp_path / "model.pgolf"
+    module = Around(lambda *_: pytest.fail("it calibrated"), table=nn.Buffer(torch.randn(64, 64)))
+    with pytest.raises(pgolf.UserError, match=r"buffers alone .* go to table \(.*persistent=False"):
+        pgolf.pack(module, TOKENS, path, max_bytes=5000)
+    assert pgolf.pack(Around(table=nn.Buffer(torch.ones(64, 64).tril())), TOKENS, path, max_bytes=5000).bytes <= 5000
+
+
 def test_a_budget_that_cannot_be_met_names_one_that_can(tmp_path):
     module, path = plain(), tmp_path / "model.pgolf"
     with pytest.raises(pgolf.UserError, match=r"^max_bytes=100 cannot be met") as error:
         pgolf.pack(module, TOKENS, path, max_bytes=100)
     assert not path.exists()
+    assert "buffer" not in str(error.value)
     smallest = int(re.findall(r"is (\d+)\. The most bytes go to [03]\.weight", str(error.value))[0])
     assert pgolf.pack(module, TOKENS, path, max_bytes=smallest).bytes <= smallest
 
@@ -468,7 +477,7 @@ def test_a_long_convolution_is_one_matrix():
         (lambda: torch.jit.script(plain()), "before torch.jit"),
         (lambda: Around(spare=nn.LazyLinear(4)), "spare.weight is lazy"),
         (lambda: Around(lambda self, x, _: (x - x.detach()).sqrt()), "gradient of embed.weight overflows"),
-        (lambda: Around(table=nn.Buffer(torch.randn(64, 64))), r"go to table \(.*persistent=False"),
+        (lambda: Around(table=nn.Buffer(torch.randn(1200))), r"smallest.* go to table \(.*persistent=False"),
     ],
 )
 def test_modules_that_cannot_be_packed_are_told_why(build, message, tmp_path):

@@ -28,7 +28,7 @@ from pgolf.quant.any_module.rows import rows_of
 from pgolf.system.files import refuse_foreign, write_atomically
 
 _NATS_A_BIT = math.log(2) / 4  # what one more bit buys at level 0, where a weight's error costs 1/8 of a nat
-_IF_UNQUANTIZED = ". A buffer is stored exactly: make it a parameter, or leave it out with persistent=False"
+_IF_BUFFERS = "A buffer is stored exactly: make it a parameter, or leave it out with persistent=False"
 
 
 def pack(
@@ -70,6 +70,7 @@ def pack_sizes(
     require(isinstance(seed, Integral) and seed >= 0, f"seed={seed!r} must be a whole number, 0 or more")
     model, count = AnyModule(module, logits), len(rows) - held_out
     with model.apart():
+        _check_room(model, min(budgets.values()))
         collector = Collector(model, [torch.from_numpy(row).to(model.device) for row in rows], seed)
         collector.run(count, progress_lines("Calibrating"))
         matrices = matrices_from(collector, progress_lines("Factorising"))
@@ -98,6 +99,24 @@ def _writable(name: str | Path) -> Path:
     except OSError as error:
         raise UserError(f"{path} cannot be written: {error.strerror}") from None
     return path
+
+
+def _buffers(model: AnyModule) -> list[StoredTensor]:
+    """With any parameters of a type that is never rounded."""
+    parameters = dict(model.parameters)
+    names = [name for name in model.state if name not in parameters]
+    return [StoredTensor(model.names[name], model.state[name], False, {}) for name in names]
+
+
+def _take_more(buffers: list[StoredTensor], size: float) -> bool:
+    return sum(stored.tensor.nbytes for stored in buffers) > size and len(pack_tensors(buffers, {}, "ans")) > size
+
+
+def _check_room(model: AnyModule, max_bytes: float) -> None:
+    """What buffers take is known before calibration."""
+    if _take_more(buffers := _buffers(model), max_bytes):
+        cause = f"max_bytes={max_bytes} cannot be met: the buffers alone take more"
+        raise UserError(f"{cause}. The most bytes go to {largest_of(buffers, {})}. {_IF_BUFFERS}")
 
 
 File = list[tuple[StoredTensor, int, str | None]]  # each tensor with the bytes that it takes, and any fallback
@@ -132,9 +151,9 @@ def _write(collector: Collector, matrices: dict[Slice, Matrix], path: Path, max_
     except UserError as error:
         if not attempts:
             raise
-        largest = largest_of(*attempts[min(attempts)])
-        advice = _IF_UNQUANTIZED if "unquantized" in largest else ""
-        raise UserError(f"{error}. The most bytes go to {largest}{advice}") from None
+        smallest = min(attempts)
+        advice = f". {_IF_BUFFERS}" if _take_more(_buffers(model), smallest / 10) else ""
+        raise UserError(f"{error}. The most bytes go to {largest_of(*attempts[smallest])}{advice}") from None
     write_atomically(path, content)
     tensors, coded = attempts[len(content)]
     fallbacks = {place.tensor: matrix.fallback for place, matrix in matrices.items() if matrix.fallback}
