@@ -163,6 +163,14 @@ def test_mistakes_are_named(overrides, cause, corpus, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_cpu_refuses_to_time_a_records_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(stages, "training", lambda *_: pytest.fail("it was timed"))
+    run = "experiment=record2135", "scale=1/256", "device=cpu", f"cache={tmp_path}"
+    with pytest.raises(SystemExit, match=r"too large for a CPU; use a GPU, or give train.steps"):
+        command("plan", *run, "measure=true", out=tmp_path / "plan")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("nproc", [1, 2])
 def test_scale_one_has_the_losses_of_the_unscaled_run_with_the_same_steps(nproc, corpus, tmp_path, monkeypatch):
     """The step is really timed, by the first rank alone. Its time is then set, for a run of a known length."""
