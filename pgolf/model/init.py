@@ -41,7 +41,7 @@ def meta_model(architecture: Architecture) -> LanguageModel:
     require(architecture.vocab_size, "model.vocab_size is not set")
     with torch.device("meta"):
         model = LanguageModel(architecture)
-    size = sum(parameter.numel() for parameter in model.parameters())
+    size = model.count_parameters()
     require(size <= MAX_PARAMETERS, f"the model would have {size:,} parameters; the limit is {MAX_PARAMETERS:,}")
     return model
 

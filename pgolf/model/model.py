@@ -103,6 +103,9 @@ class LanguageModel(nn.Module):
             return capped_cross_entropy(self.raw_logits(hidden), flat, softcap, temperature).view(targets.shape)
         return self.kernels.loss(*factors, flat, softcap, temperature).view(targets.shape)
 
+    def count_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
     def sampling_state(self, batch: int, length: int) -> State:
         """A state before the first token, whose shapes stay as they are for `length` single steps."""
         nothing = self.embed.weight.new_zeros(batch, 1, self.architecture.width)

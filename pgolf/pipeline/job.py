@@ -133,7 +133,7 @@ def _as_stored(job: Job) -> dict[str, Any]:
 
 def _announce(job: Job, model: LanguageModel, known: Result) -> Result:
     runtime = job.config.runtime
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+    parameters = model.count_parameters()
     kernels = kernel_names(model.architecture, runtime)
     for warning in job.warnings:
         log.warning(warning)

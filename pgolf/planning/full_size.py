@@ -127,8 +127,7 @@ def _timed(config: Config, architecture: Architecture) -> list[float]:
 
 
 def _check_device(config: Config, model: LanguageModel) -> None:
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    flops = 6 * parameters * config.train.batch_tokens / RECORD_RANKS
+    flops = 6 * model.count_parameters() * config.train.batch_tokens / RECORD_RANKS
     require(
         config.runtime.cuda or flops <= _CPU_FLOPS,
         "scale times a step at full size, and this one is too large for a CPU; use a GPU, or give train.steps",

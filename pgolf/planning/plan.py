@@ -164,7 +164,7 @@ def _available_tokens(config: Config) -> int | None:
 
 
 def _size_model(plan: Plan, config: Config, model: LanguageModel) -> None:
-    parameters, quant = sum(parameter.numel() for parameter in model.parameters()), config.quant
+    parameters, quant = model.count_parameters(), config.quant
     vocabulary = model.embed.num_embeddings
     plan.report("Parameters", f"{parameters:,}, with a vocabulary of {vocabulary:,}", parameters=parameters)
     budget = min(CAP, quant.max_bytes) if quant and quant.max_bytes else CAP

@@ -50,7 +50,7 @@ class Quantizer(Settings, ABC):
 
 def shortage(quant: Quantizer | None, model: LanguageModel, budget: int) -> str | None:
     """Why `model`, which may be a meta model, cannot be packed into `budget` bytes, if its size alone shows that."""
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+    parameters = model.count_parameters()
     bits, fewest = 8 * budget / parameters, quant.fewest_bits() if quant else _FEWEST_BITS
     if bits >= fewest:
         return None

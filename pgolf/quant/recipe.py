@@ -203,7 +203,7 @@ class Recipe(Quantizer):
 
     def _without_floor(self, checkpoint: Checkpoint, statistics: Statistics, runtime: Runtime) -> Artifact | None:
         """The floor costs score, and is there to make codes compress. A model that fits as it is does without."""
-        budget, weights = self.max_bytes or CAP, sum(weight.numel() for weight in checkpoint.model.parameters())
+        budget, weights = self.max_bytes or CAP, checkpoint.model.count_parameters()
         if self.bits * weights > 8 * budget:
             return None
         artifact = replace(self, scale_floor=False, max_bytes=None).pack(checkpoint, statistics, runtime)
