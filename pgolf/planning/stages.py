@@ -217,12 +217,14 @@ def timed(work: Callable[[], T], runtime: Runtime) -> tuple[T, float]:
 def sample(work: Callable[[], object], runtime: Runtime, most: int) -> tuple[int, float]:
     """Repeat `work` for a few seconds, or `most` times. Returns how often, and the seconds.
 
-    Rounds double in length, so the host seldom waits for the GPU, as in a real run.
+    Rounds double in length, so the host seldom waits for the GPU, as in a real run. The last is cut short, since a GPU
+    slows as it warms, and a longer sample would make its work seem slower.
     """
     runtime.synchronize()
     began, done, seconds = time.perf_counter(), 0, 0.0
     while done < most and seconds < SAMPLE_SECONDS:
-        count = min(done + 1, most - done)
+        lacking = math.ceil((SAMPLE_SECONDS - seconds) * done / seconds) if seconds else 1
+        count = min(done + 1, lacking, most - done)
         for _ in range(count):
             work()
         runtime.synchronize()
