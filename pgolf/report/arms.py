@@ -76,6 +76,10 @@ class Arm:
         runs = [run.seconds for run in self.by_seed.values()]
         return {work: statistics.mean(run[work] for run in runs if work in run) for work in runs[0]}
 
+    def shares_inputs(self, control: "Arm") -> bool:
+        """Whether they read the same text with the same tokenizer."""
+        return len({run.result.inputs for arm in (self, control) for run in arm.by_seed.values()}) == 1
+
     def shares_weights(self, control: "Arm") -> bool:
         first, *others = *control.by_seed.values(), *self.by_seed.values()
         return all(_same_weights(first, other) for other in others)

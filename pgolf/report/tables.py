@@ -95,6 +95,7 @@ def _trend_record(idea: Idea, scales: list[float]) -> Record:
     for scale in scales:
         record |= _interval(f"at_{as_fraction(scale)}", trend.differences.get(scale))
     return record | {
+        "speed_mbpb": trend.speed_mbpb,
         "line_mbpb": trend.line_mbpb,
         "next": str(sweep) if sweep else None,
         "next_seconds": idea.seconds_for(sweep) if sweep else None,
@@ -341,10 +342,16 @@ _TREND_COLUMNS = [
     Column(
         "verdict",
         _text("verdict"),
-        "A verdict needs a difference that stands out at the largest scale, and a line that keeps half of it.",
+        "A verdict needs a difference that stands out at the largest scale. Half of it must be left on the line, and "
+        "half without speed.",
         is_text=True,
     ),
     Column("because", _text("because"), is_text=True),
+    Column(
+        "from speed",
+        _number("speed_mbpb", "+.1f"),
+        "From speed is what the arm's extra or lost tokens explain of the difference at the largest scale.",
+    ),
     Column("line at 1", _number("line_mbpb", "+.1f"), "The line extends the two largest scales, and is no forecast."),
     Column("run next", _text("next"), "Run next is for the same command, with the same out=.", is_text=True),
     Column("cost", _cost, "Its cost is that of the new runs of this arm and the control, in turn, on the same device."),

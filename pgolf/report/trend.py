@@ -1,7 +1,7 @@
 """Whether an idea will help at full size, from its differences from the control in shorter runs.
 
-Many ideas lead, or lag, only early in training. So a difference must stand out at the largest scale that was run, and
-must not be on its way to zero.
+Many ideas lead, or lag, only early in training. So a difference must stand out at the largest scale that was run, must
+not be on its way to zero, and must not come from speed, which is worth several times as much in a short run.
 """
 
 import math
@@ -19,7 +19,7 @@ from pgolf.runs.read import Run
 
 CANNOT_TELL = "cannot tell"
 _FAILED, _DEVICES, _ONE_SEED, _ONE_SCALE = "a run failed", "unlike devices", "one seed", "one scale"
-_SHRINKS, _MAY_SHRINK, _NOISE = "it shrinks", "it may shrink", "within noise"
+_SHRINKS, _MAY_SHRINK, _NOISE, _SPEED = "it shrinks", "it may shrink", "within noise", "it is speed"
 _KEPT = 0.5  # the share of the largest scale's difference that must be left at full size
 _LEAST_RATIO, _NEXT_RATIO = 2, 4  # between scales: closer ones show no slope, and the next to run is this much larger
 _FEWEST_SEEDS = 3  # that are advised; two tell only a very large difference
@@ -29,6 +29,7 @@ _FEWEST_SEEDS = 3  # that are advised; two tell only a very large difference
 class Trend:
     differences: Mapping[float, Difference]  # by scale
     at_largest: Verdict
+    speed_mbpb: float | None = None  # the part of that difference which more or fewer tokens explain
 
     @property
     def largest(self) -> float:
@@ -62,6 +63,8 @@ class Trend:
             return _SHRINKS
         if self.at_largest.word == "not yet known":
             return _NOISE
+        if self.speed_mbpb and 1 - self.speed_mbpb / last.mbpb < _KEPT:
+            return _SPEED
         return _MAY_SHRINK if earlier and _may_have_halved(earlier, last) else None
 
 
@@ -167,8 +170,22 @@ def find_ideas(runs: list[Run], controls: Iterable[Arm], verdicts: Mapping[Arm, 
     trends = judge_trends([{scale: verdicts[arm].difference for scale, arm in own.items()} for own in arms.values()])
     by_scale = _by_scale(controls)
     control = next((name for name, group in groups.items() for arm in by_scale.values() if arm.runs[0] in group), "")
-    pairs = zip(arms, trends, strict=True)
-    return [Idea(name, groups[name], arms[name], control, groups[control], by_scale, trend) for name, trend in pairs]
+    return [
+        Idea(name, groups[name], own, control, groups[control], by_scale, _with_speed(trend, own, by_scale))
+        for (name, own), trend in zip(arms.items(), trends, strict=True)
+    ]
+
+
+def _with_speed(trend: Trend, arms: Mapping[float, Arm], controls: Mapping[float, Arm]) -> Trend:
+    """Tokens are priced by what the control gained from them, between the two scales that give the slope."""
+    if trend.largest == 1 or not trend.before:
+        return trend
+    arm, control = arms[trend.largest], controls[trend.largest]
+    epochs, control_epochs = arm.mean("epochs"), control.mean("epochs")
+    if not (epochs and control_epochs and arm.shares_inputs(control)):
+        return trend
+    slope = 1000 * (control.mean_bpb - controls[trend.before].mean_bpb) / math.log(trend.largest / trend.before)
+    return replace(trend, speed_mbpb=slope * math.log(epochs / control_epochs))
 
 
 def _by_scale(arms: Iterable[Arm]) -> dict[float, Arm]:

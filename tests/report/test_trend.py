@@ -128,6 +128,29 @@ def test_the_trend_says_what_it_can_tell_and_what_to_run_next(sweep, capsys, eff
     assert {row["verdict"] for row in records(sweep)} == {"control", expected[0]}
 
 
+@pytest.mark.parametrize(
+    ("mbpb", "options", "expected"),
+    [
+        pytest.param(-10, {"epochs": 0.6}, ("cannot tell", "it is speed", "-9.1"), id="it merely takes more steps"),
+        pytest.param(10, {"epochs": 0.4}, ("cannot tell", "it is speed", "+11.2"), id="it merely takes fewer"),
+        pytest.param(-20, {"epochs": 0.6}, ("better", None, "-9.1"), id="it gains more than its steps"),
+        pytest.param(-10, {"epochs": 0.4}, ("better", None, "+11.2"), id="it gains in fewer steps"),
+        pytest.param(-10, {"epochs": 0.6, "inputs": "shorter"}, ("better", None, None), id="it has another text"),
+    ],
+)
+def test_a_difference_that_comes_from_speed_gets_no_verdict(tmp_path, capsys, mbpb, options, expected):
+    """The control gains 50 mBPB from e times the tokens."""
+    write_idea(tmp_path, "a", at(0, 0), wobble=0, epochs=0.5)
+    write_idea(tmp_path, "b", at(mbpb, mbpb), **options)
+    assert tuple(map(trend_of(tmp_path, capsys)["idea=b"].get, ("verdict", "because", "from speed"))) == expected
+
+
+def test_at_full_size_speed_counts_like_any_other_gain(sweep, capsys):
+    write_idea(sweep, "c", at(0, 0, 0, 0), wobble=0, epochs=0.5)
+    write_idea(sweep, "d", at(-10, -10, -10, -10), epochs=0.6)
+    assert trend_of(sweep, capsys, "--control", "idea=c")["idea=d"]["verdict"] == "better"
+
+
 def test_the_cost_is_that_of_the_runs_still_lacking(tmp_path, capsys):
     write_idea(tmp_path, "a", at(0, 0), wobble=0)
     write_idea(tmp_path, "b", at(-30, -10))
