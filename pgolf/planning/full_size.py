@@ -122,7 +122,7 @@ def _timed(config: Config, architecture: Architecture) -> list[float]:
     text = synthetic_text.validation(vocab_size, architecture.bos, _DOCUMENTS)
     with ranks.alone(), training_text(text, vocab_size) as tokens, fitting_in_memory("training", config):
         seconds = stages.training(model, tokens, config, RECORD_RANKS).each
-    free_memory(config.runtime)  # or the run's peak would be this one's
+    free_memory(config.runtime)
     return [round(1000 * each, 3) for each in seconds]
 
 

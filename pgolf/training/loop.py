@@ -59,6 +59,8 @@ def train(
     """
     launched = clock()
     _announce_epochs(len(tokens), config)
+    if runtime.cuda:
+        torch.cuda.reset_peak_memory_stats()  # or an earlier run of a sweep would count
     trainer = Trainer(model, config, optim, runtime)
     first = _get_ready(trainer, saver)
     with closing(open_batches(tokens, config, runtime, first)) as batches, Watchdog(runtime.torch_device) as watchdog:
