@@ -51,6 +51,12 @@ class Trend:
         return last + slope * math.log(1 / self.largest)
 
     @property
+    def is_speed(self) -> bool:
+        """Whether too little of the largest scale's difference would be left at equal tokens."""
+        last = self.at_largest.difference.mbpb
+        return bool(self.speed_mbpb and last and 1 - self.speed_mbpb / last < _KEPT)
+
+    @property
     def doubt(self) -> str | None:
         """Why it gives no verdict."""
         last, line = self.at_largest.difference, self.line_mbpb
@@ -63,7 +69,7 @@ class Trend:
             return _SHRINKS
         if self.at_largest.word == "not yet known":
             return _NOISE
-        if self.speed_mbpb and 1 - self.speed_mbpb / last.mbpb < _KEPT:
+        if self.is_speed:
             return _SPEED
         return _MAY_SHRINK if earlier and _may_have_halved(earlier, last) else None
 
@@ -130,7 +136,8 @@ class Idea:
         more_seeds = [Sweep(scales, self._seeds(needed))] if needed <= MOST_SEEDS else []
         larger = 1 if self.word == "better" else min(1, _NEXT_RATIO * largest)
         longer = [Sweep(scales | {larger: as_fraction(larger)}, self._seeds(_FEWEST_SEEDS))] if largest < 1 else []
-        options = {_ONE_SEED: more_seeds, _NOISE: more_seeds + longer}.get(self.doubt or "", longer)
+        against_noise = longer if self.trend.is_speed else more_seeds + longer  # seeds would only show that it is speed
+        options = {_ONE_SEED: more_seeds, _NOISE: against_noise}.get(self.doubt or "", longer)
         return min(options, key=self.seconds_for, default=None)
 
     def seconds_for(self, sweep: Sweep) -> float:

@@ -145,6 +145,13 @@ def test_a_difference_that_comes_from_speed_gets_no_verdict(tmp_path, capsys, mb
     assert tuple(map(trend_of(tmp_path, capsys)["idea=b"].get, ("verdict", "because", "from speed"))) == expected
 
 
+def test_more_seeds_are_not_advised_for_a_difference_that_speed_explains(tmp_path, capsys):
+    write_idea(tmp_path, "a", at(0, 0), wobble=0, epochs=0.5)
+    write_idea(tmp_path, "b", at(-2, -2), wobble=1, epochs=0.52)
+    row = trend_of(tmp_path, capsys)["idea=b"]
+    assert (row["because"], row["run next"]) == ("within noise", "scale=1/256,1/64,1/16 seed=1,2,3")
+
+
 def test_at_full_size_speed_counts_like_any_other_gain(sweep, capsys):
     write_idea(sweep, "c", at(0, 0, 0, 0), wobble=0, epochs=0.5)
     write_idea(sweep, "d", at(-10, -10, -10, -10), epochs=0.6)
