@@ -13,7 +13,6 @@ from pgolf.errors import UserError, require
 from pgolf.formats.registry import targets_in
 from pgolf.model.architecture import Architecture
 from pgolf.model.init import new_model
-from pgolf.model.model import LanguageModel
 from pgolf.pipeline import resume
 from pgolf.pipeline.config import RUNTIME_KEYS, Config, Job
 from pgolf.pipeline.inputs import check_training
@@ -30,7 +29,6 @@ from pgolf.system.files import fingerprint
 from pgolf.system.progress import log
 
 _DOCUMENTS = 2000  # of the made-up text
-_CPU_FLOPS = 1e12  # of the largest step worth timing on a CPU, some ten seconds; a record's would fill its memory
 _PACKAGES = "kernels", "model", "system", "training"  # whose code a step runs
 # These leave the work of a step as it is, so arms that differ in nothing else get the very same steps.
 _SAME_WORK = {
@@ -117,21 +115,12 @@ def _timed(config: Config, architecture: Architecture) -> list[float]:
     free_memory(config.runtime)
     torch.manual_seed(0)
     model = new_model(architecture)
-    _check_device(config, model)
     vocab_size = model.embed.num_embeddings
     text = synthetic_text.validation(vocab_size, architecture.bos, _DOCUMENTS)
     with ranks.alone(), training_text(text, vocab_size) as tokens, fitting_in_memory("training", config):
         seconds = stages.training(model, tokens, config, RECORD_RANKS).each
     free_memory(config.runtime)
     return [round(1000 * each, 3) for each in seconds]
-
-
-def _check_device(config: Config, model: LanguageModel) -> None:
-    flops = 6 * model.count_parameters() * config.train.batch_tokens / RECORD_RANKS
-    require(
-        config.runtime.cuda or flops <= _CPU_FLOPS,
-        "scale times a step at full size, and this one is too large for a CPU; use a GPU, or give train.steps",
-    )
 
 
 def _fingerprint_of_work(job: Job, architecture: Architecture) -> str:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from pgolf.data.shards import TokenStream
+from pgolf.errors import require
 from pgolf.model.model import LanguageModel
 from pgolf.pipeline.config import Config
 from pgolf.planning.plan import Cost
@@ -38,6 +39,7 @@ T = TypeVar("T")
 SAMPLE_SECONDS = 3.0  # long enough for a GPU to settle at the clock rate that it can keep up
 BYTES_A_SECOND, LATENCY = 200e9, 0.5e-3  # assumed of a ring on one machine; an H100's NVLink is rated 450e9 each way
 _MOST_STEPS = 255
+_CPU_FLOPS = 1e12  # of the largest step worth timing on a CPU, some ten seconds; a record's would fill its memory
 _COLD_CHUNKS = 2  # the first has no state to start from and the second has, so each loads kernels of its own
 _CALIBRATION_BATCHES = 4
 _BLEND_TARGETS_ON_CPU = 1_000_000
@@ -57,6 +59,10 @@ def training(model: LanguageModel, tokens: TokenStream, config: Config, ranks: i
     """Trains `model` a little, and leaves it on the CPU. Later stages need that: matmuls with zeros run faster."""
     assert config.optim
     runtime, schedule = config.runtime, _for_one_rank(config.train, ranks)
+    require(
+        runtime.cuda or 6 * model.count_parameters() * schedule.batch_tokens <= _CPU_FLOPS,
+        "a step at full size is too large to time on a CPU; use a GPU, or give train.steps with scale",
+    )
     trainer = Trainer(model, schedule, config.optim, runtime)
     _, warmup = timed(trainer.warm_up, runtime)
     if runtime.replays:

@@ -247,6 +247,16 @@ def test_a_plug_in_is_projected_from_a_sample_with_its_warm_up_apart(monkeypatch
     assert updates == [0, 1, 2]
 
 
+@pytest.mark.parametrize("step_seconds", [0.065, 0.096, 0.2])
+def test_a_sample_ends_within_a_step_of_its_time(step_seconds, monkeypatch):
+    steps = []
+    monkeypatch.setattr(stages, "SAMPLE_SECONDS", 3)
+    monkeypatch.setattr(stages.time, "perf_counter", lambda: sum(steps))
+    done, seconds = stages.sample(lambda: steps.append(step_seconds), CPU, most=255)
+    assert done == len(steps)
+    assert 3 <= seconds <= 3 + step_seconds
+
+
 def test_waterfills_calibration_is_measured_on_one_ranks_share(tmp_path, monkeypatch):
     read, quant = [], configured("quant=waterfill", "train.window=16").quant
     measure = type(quant).measure

@@ -163,10 +163,11 @@ def test_mistakes_are_named(overrides, cause, corpus, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_cpu_refuses_to_time_a_records_step(tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "training", lambda *_: pytest.fail("it was timed"))
-    run = "experiment=record2135", "scale=1/256", "device=cpu", f"cache={tmp_path}"
-    with pytest.raises(SystemExit, match=r"too large for a CPU; use a GPU, or give train.steps"):
+@pytest.mark.parametrize("how", ["scale=1/256", "nproc=8"])
+def test_a_cpu_refuses_to_time_a_records_step(how, tmp_path, monkeypatch):
+    monkeypatch.setattr(stages, "Trainer", lambda *_: pytest.fail("it was timed"))
+    run = "experiment=record2135", how, "eval.max_docs=2", "device=cpu", f"cache={tmp_path}"
+    with pytest.raises(SystemExit, match="too large to time on a CPU; use a GPU"):
         command("plan", *run, "measure=true", out=tmp_path / "plan")
 
 
