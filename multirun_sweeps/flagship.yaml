@@ -1,4 +1,4 @@
-# The flagship against its control and the other candidates, at equal time and bytes. It compares packed scores.
+# The flagship against its control and the candidates, at equal time and bytes. It compares packed scores.
 defaults:
   - override /ttt: none
   - override /blend: none
@@ -6,4 +6,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      experiment: record2135,candidates/waterfill,candidates/normuon,candidates/lengths,candidates/mlp,flagship
+      experiment: record2135,flagship,candidates/normuon,candidates/lengths,candidates/mlp,candidates/wide

@@ -1,6 +1,6 @@
 # @package _global_
 # record2014's rising lengths. At full size they gained 0.96 mBPB, together with smaller chunks in TTT.
-defaults: [candidates/waterfill, _self_]
+defaults: [/experiment/flagship, _self_]
 model:
   segment: 3072
 train:

@@ -1,5 +1,5 @@
 # @package _global_
 # Spare bytes go to wider MLPs. At full size and equal time, ratio 4 beat ratio 3 by 10.2 mBPB.
-defaults: [candidates/waterfill, _self_]
+defaults: [/experiment/flagship, _self_]
 model:
   mlp_expand: 6
