@@ -37,14 +37,16 @@ class Trend:
 
     @property
     def before(self) -> float | None:
-        """The scale that gives the slope."""
+        """The scale that gives the slope. A run at full size needs none."""
+        if self.largest == 1:
+            return None
         return max((scale for scale in self.differences if _LEAST_RATIO * scale <= self.largest), default=None)
 
     @property
     def line_mbpb(self) -> float | None:
         """At full size, on the line through the two largest scales against log compute. None if all may be noise."""
         is_seen = any(each.margin is not None and abs(each.mbpb) > each.margin for each in self.differences.values())
-        if not (is_seen and self.before and self.largest < 1):
+        if not (is_seen and self.before):
             return None
         last = self.differences[self.largest].mbpb
         slope = (last - self.differences[self.before].mbpb) / math.log(self.largest / self.before)
@@ -62,7 +64,7 @@ class Trend:
         last, line = self.at_largest.difference, self.line_mbpb
         if self.largest < 1 and not self.before:
             return _ONE_SCALE
-        earlier = self.differences[self.before] if self.before and self.largest < 1 else None
+        earlier = self.differences[self.before] if self.before else None
         if last.error is None or (earlier and earlier.error is None):
             return _ONE_SEED
         if line is not None and last.mbpb and line / last.mbpb < _KEPT:
@@ -185,7 +187,7 @@ def find_ideas(runs: list[Run], controls: Iterable[Arm], verdicts: Mapping[Arm, 
 
 def _with_speed(trend: Trend, arms: Mapping[float, Arm], controls: Mapping[float, Arm]) -> Trend:
     """Tokens are priced by what the control gained from them, between the two scales that give the slope."""
-    if trend.largest == 1 or not trend.before:
+    if not trend.before:
         return trend
     arm, control = arms[trend.largest], controls[trend.largest]
     epochs, control_epochs = arm.mean("epochs"), control.mean("epochs")
