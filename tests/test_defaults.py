@@ -17,6 +17,10 @@ def test_every_experiment_has_a_budget_and_scores_at_temperature_one_without_the
         assert type(config.blend).__name__ != "Bigram", experiment
 
 
+def test_the_flagship_has_the_records_weight_decay():
+    assert configured("experiment=flagship").optim.weight_decay == 0.095
+
+
 def test_the_flagship_differs_from_the_record_in_its_quantizer_alone():
     flagship, record = (configured(f"experiment={name}").plain for name in ("flagship", "record2135"))
     assert {key for key in record if flagship[key] != record[key]} - {"out"} == {"quant"}

@@ -167,7 +167,7 @@ def test_mistakes_are_named(overrides, cause, corpus, tmp_path):
 def test_a_cpu_refuses_to_time_a_records_step(how, tmp_path, monkeypatch):
     monkeypatch.setattr(stages, "Trainer", lambda *_: pytest.fail("it was timed"))
     run = "experiment=record2135", how, "eval.max_docs=2", "device=cpu", f"cache={tmp_path}"
-    with pytest.raises(SystemExit, match="too large to time on a CPU; use a GPU"):
+    with pytest.raises(SystemExit, match=r"too large to time on a CPU; use a GPU, or give train\.steps"):
         command("plan", *run, "measure=true", out=tmp_path / "plan")
 
 
