@@ -239,3 +239,10 @@ def test_the_log_says_how_often_the_text_is_read(tmp_path, steps, epochs, wraps)
     assert first.endswith(f"3,000 tokens, enough for 5 steps: {steps} steps read it {epochs} times")
     assert (last, training.epochs) == (f"Training read its text {epochs} times", pytest.approx(steps * 512 / 3000))
     assert sum("runs out in step 6, and starts again" in line for line in lines) == wraps
+
+
+@pytest.mark.gpu
+def test_the_peak_memory_leaves_out_what_was_freed_before_the_run(tmp_path):
+    torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    training = fit(tmp_path, runtime=replace(CPU, device="cuda", compile=False, cuda_graphs=False))[2]
+    assert 0 < training.peak_gib < 1
